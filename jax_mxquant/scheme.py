@@ -1,0 +1,70 @@
+"""What to compute: a format, a block shape, a scale rule and a rounding mode."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mxquant.formats import Format
+
+SCALE_RULES = ("floor", "rceil", "ceil", "even")
+ROUND_MODES = ("rint", "round", "floor", "stochastic")
+# The scale rules of the operators' scale_alg=2, with their dst_type_max.
+DST_TYPE_MAX_RULES = {"max6": 6.0, "max7": 7.0}
+
+Shape = tuple[int, ...]
+
+
+class Blocks(NamedTuple):
+    """Blocks of `size` along one axis, or square tiles over two.
+
+    The axes are negative and ascending, so that new leading axes leave them as they are.
+    """
+
+    axes: tuple[int, ...]
+    size: int
+
+    def count(self, length: int) -> int:
+        return (length + self.size - 1) // self.size
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        axes = range(-len(shape), 0)
+        return tuple(
+            self.count(length) if axis in self.axes else length
+            for axis, length in zip(axes, shape, strict=True)
+        )
+
+
+class Scheme(NamedTuple):
+    """Everything that decides the bytes of a quantized array, but for the input and the key."""
+
+    format: Format
+    blocks: Blocks
+    scale_rule: str = "floor"
+    round_mode: str = "rint"
+
+    def along(self, *axes: int) -> "Scheme":
+        return self._replace(blocks=Blocks(axes, self.blocks.size))
+
+    def scale_threshold(self, dtype: np.dtype) -> float:
+        """The scale doubles when the significand of a block's maximum is above this."""
+        last_bit = 2.0**-23
+        if self.scale_rule in DST_TYPE_MAX_RULES:
+            # The vendor rounds a float16 maximum to bfloat16 before it compares.
+            slack = 2.0**-8 if dtype == jnp.float16 else 0.0
+            return _significand(DST_TYPE_MAX_RULES[self.scale_rule]) + slack
+        return {
+            # The OCP rule: the maximum may saturate.
+            "floor": 2 - last_bit,
+            # The smallest scale under which nothing saturates.
+            "rceil": _significand(self.format.largest),
+            # The maximum is rounded up to a power of two.
+            "ceil": 1.0,
+            # The maximum is rounded to the format's precision; a tie goes up.
+            "even": 2 - 2.0 ** -(self.format.mantissa_bits + 1) - last_bit,
+        }[self.scale_rule]
+
+
+def _significand(value: float) -> float:
+    return 2 * math.frexp(value)[0]
