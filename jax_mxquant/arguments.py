@@ -1,0 +1,130 @@
+"""Checks of users' arguments. Each error says what is allowed and what arrived."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache, wraps
+from numbers import Integral, Real
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mxquant import backends
+from jax_mxquant.formats import FLOAT_DTYPES, FormatLike, as_format
+from jax_mxquant.scheme import ROUND_MODES, SCALE_RULES, Blocks, Scheme
+
+Axis: TypeAlias = int | Sequence[int]
+Input: TypeAlias = ArrayLike | Sequence[Any]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def remembered(check: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Checks each set of options once, so that an eager call costs little more than dispatch."""
+    cached: Any = lru_cache(maxsize=1024, typed=True)(check)
+
+    @wraps(check)
+    def lookup(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return cached(*args, **kwargs)
+        except TypeError:  # An option such as a list of axes cannot be hashed.
+            pass
+        return check(*args, **kwargs)
+
+    return lookup
+
+
+def one_of(argument: str, value: _T, allowed: Collection[_T], context: str = "") -> _T:
+    if not (value is None or isinstance(value, str | Real)) or value not in allowed:
+        choices = ", ".join(map(repr, allowed))
+        quantity = "one of " if len(allowed) > 1 else ""
+        raise ValueError(f"{argument} must be {quantity}{choices}{context}; got {value!r}")
+    return value
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def as_input(x: Input, argument: str = "x") -> Array:
+    if isinstance(x, list | tuple):
+        x = jnp.asarray(x, jnp.float32)
+    elif isinstance(x, np.ndarray) and x.dtype == np.float64:
+        x = jnp.asarray(x)  # float32 unless x64 is on
+    dtype = getattr(x, "dtype", None)
+    if dtype is None or dtype not in FLOAT_DTYPES:
+        got = type(x).__name__ if dtype is None else dtype
+        raise TypeError(f"{argument} must be an array of float16, bfloat16 or float32; got {got}")
+    return x  # type: ignore[return-value]
+
+
+def as_float_dtype(dtype: DTypeLike, argument: str = "dtype") -> np.dtype:
+    try:
+        if np.dtype(dtype) in FLOAT_DTYPES:
+            return np.dtype(dtype)
+    except TypeError:
+        pass
+    raise TypeError(f"{argument} must be float16, bfloat16 or float32; got {dtype!r}")
+
+
+def as_backend(backend: str | None) -> str | None:
+    return one_of("backend", backend, (None, "xla", *backends.KERNELS))
+
+
+def require_rank(ndim: int, least: int, argument: str = "x") -> None:
+    if ndim < least:
+        raise ValueError(f"{argument} must have rank {least} or more; got rank {ndim}")
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    """The axis as a negative number."""
+    require_rank(ndim, 1)
+    if not is_integer(axis) or not -ndim <= axis < ndim:
+        raise ValueError(
+            f"axis must be an integer from {-ndim} to {ndim - 1} for an array of rank {ndim}; "
+            f"got {axis!r}"
+        )
+    return int(axis) % ndim - ndim
+
+
+def as_blocks(axis: Axis, block_size: int, ndim: int) -> Blocks:
+    given = axis if isinstance(axis, tuple | list) else [axis]
+    axes = sorted({as_axis(each, ndim) for each in given})
+    if len(given) not in (1, 2) or len(axes) != len(given):
+        raise ValueError(f"axis must be one axis or a pair of different axes; got {axis!r}")
+    if not is_integer(block_size) or block_size < 1:
+        raise ValueError(f"block_size must be a positive integer; got {block_size!r}")
+    return Blocks(tuple(axes), int(block_size))
+
+
+def as_scheme(
+    format: FormatLike,
+    axis: Axis,
+    block_size: int,
+    scale_rule: str,
+    round_mode: str | None,
+    ndim: int,
+) -> Scheme:
+    return Scheme(
+        as_format(format),
+        as_blocks(axis, block_size, ndim),
+        one_of("scale_rule", scale_rule, SCALE_RULES),
+        one_of("round_mode", "rint" if round_mode is None else round_mode, ROUND_MODES),
+    )
+
+
+def check_key(key: Any, round_mode: str) -> None:
+    if round_mode != "stochastic":
+        if key is not None:
+            raise ValueError(f"key goes only with round_mode='stochastic'; got {round_mode=}")
+        return
+    if key is None:
+        raise ValueError("round_mode='stochastic' needs a key from jax.random.key; got key=None")
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (key.ndim == 0 if typed else dtype == np.uint32 and key.ndim == 1):
+        got = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
+        raise ValueError(f"key must be a single key from jax.random.key; got {got}")

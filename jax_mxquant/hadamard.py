@@ -1,0 +1,37 @@
+"""The fixed 32-point Hadamard rotation of `Product(hadamard=True)`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_mxquant import layout, sharding
+
+SIZE = 32
+# Bit i flips the sign of input i. Without flips, a constant block would become one outlier.
+_FLIPS = 0x6A09E667
+_SIGNS = 1 - 2 * (_FLIPS >> np.arange(SIZE) & 1)
+_SYLVESTER = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5)
+MATRIX = (_SIGNS[:, None] * _SYLVESTER).astype(np.float32)
+
+
+def rotate(x: Array, axis: int) -> Array:
+    """x in float32, padded with zeros to whole groups along a negative axis, and rotated."""
+
+    def compute(x: Array) -> Array:
+        groups = layout.split_axis(layout.pad_to_multiple(x, SIZE, axis), axis, SIZE)
+        # Entries of 1 and -1 are exact in any dtype, so the norm is applied afterwards.
+        sums = jnp.matmul(
+            jnp.moveaxis(groups, axis, -1),
+            MATRIX.astype(x.dtype),
+            precision="highest",
+            preferred_element_type=jnp.float32,
+        )
+        return layout.merge_axes(jnp.moveaxis(sums * SIZE**-0.5, -1, axis), axis)
+
+    shape = list(x.shape)
+    shape[axis] += -shape[axis] % SIZE
+    result = sharding.result_type(jax.typeof(x), tuple(shape), jnp.float32)
+    return sharding.automatically(compute, result, x)

@@ -1,0 +1,93 @@
+"""Keeps results sharded as their inputs are.
+
+On automatic mesh axes XLA does that by itself. On explicit axes, shardings are part of the
+types, so they are worked out here.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from jax_mxquant.scheme import Shape
+
+
+def _cut_whole(like: ShapedArray, granules: Sequence[int], shape: Shape) -> NamedSharding:
+    """The sharding of `like`, less the axes on which `shape` would not be cut at granules."""
+    mesh, spec = like.sharding.mesh, []
+    for entry, length, granule in zip(like.sharding.spec, shape, granules, strict=False):
+        names = (entry,) if isinstance(entry, str) else entry or ()
+        shards = math.prod(mesh.shape[name] for name in names)
+        spec.append(entry if shards == 1 or length % (shards * granule) == 0 else None)
+    spec += [None] * (len(shape) - len(spec))
+    return NamedSharding(mesh, like.sharding.spec.update(partitions=spec))
+
+
+def result_type(like: ShapedArray, shape: Shape, dtype: DTypeLike) -> ShapedArray:
+    """A type whose leading axes are sharded as those of `like`, where they divide evenly."""
+    sharding = _cut_whole(like, [1] * len(shape), shape)
+    return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def shard_shape(x: ShapedArray, granules: Sequence[int]) -> Shape:
+    """The shape that `shard_by_shard` hands to its function."""
+    if not x.sharding.mesh.explicit_axes:
+        return x.shape
+    return _cut_whole(x, granules, x.shape).shard_shape(x.shape)
+
+
+def automatically(function: Callable[..., Any], results: Any, *operands: Array) -> Any:
+    """Calls `function`, and leaves it to XLA to arrive at the shardings of the types `results`."""
+    mesh = jax.typeof(operands[0]).sharding.mesh
+    if not mesh.explicit_axes:
+        return function(*operands)
+    shardings = jax.tree.map(lambda result: result.sharding, results)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=shardings
+        )
+        return automatic(*operands)
+
+
+def shard_by_shard(
+    function: Callable[..., list[Array]],
+    results: Sequence[ShapedArray],
+    granules: Sequence[int],
+    x: Array,
+    *others: Array,
+) -> list[Array]:
+    """Calls a kernel that XLA cannot partition on each shard of x.
+
+    An axis whose shards do not hold whole granules is gathered first.
+    """
+    like = jax.typeof(x)
+    mesh = like.sharding.mesh
+    if not mesh.explicit_axes:
+        return function(x, *others)
+    spec = _cut_whole(like, granules, x.shape).spec
+    with jax.sharding.use_abstract_mesh(mesh):
+        mapped = jax.shard_map(
+            function, out_specs=spec, axis_names=set(mesh.explicit_axes), check_vma=False
+        )
+        outputs = mapped(jax.sharding.reshard(x, spec), *others)
+        return jax.sharding.reshard(outputs, [result.sharding for result in results])
+
+
+def _varying_axes(x: Array) -> frozenset[str]:
+    type = jax.typeof(x)
+    return type.manual_axis_type.varying if hasattr(type, "manual_axis_type") else type.vma
+
+
+def vary_alike(*arrays: Array) -> list[Array]:
+    """Inside `shard_map`, makes each array vary over every mesh axis that one of them does."""
+    axes = frozenset().union(*map(_varying_axes, arrays))
+    missing = [tuple(sorted(axes - _varying_axes(array))) for array in arrays]
+    return [
+        lax.pcast(array, names, to="varying") if names else array
+        for array, names in zip(arrays, missing, strict=True)
+    ]
