@@ -1,0 +1,44 @@
+import shutil
+
+import jax
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+import support  # noqa: E402
+from ascend import double  # noqa: E402
+from interpreter import Interpreter  # noqa: E402
+
+from jax_mxquant import backends  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session")
+def cann(tmp_path_factory):
+    """Builds the handler and the double of CANN, and adds them as the backend "double"."""
+    if not shutil.which(double.COMPILER):
+        pytest.skip("needs a C++ compiler")
+    folder = tmp_path_factory.mktemp("cann")
+    double.build(folder)
+    return double.install(folder)
+
+
+@pytest.fixture(
+    params=[
+        "xla",
+        pytest.param("interpreter", marks=support.needs_mosaic),
+        "double",
+        *["gpu"] * (jax.default_backend() == "gpu"),
+    ]
+)
+def backend(request):
+    """The name of each backend that can run on this machine."""
+    if request.param in ("interpreter", "double") and jax.default_backend() != "cpu":
+        pytest.skip("runs on the CPU")
+    if request.param == "interpreter":
+        backends.KERNELS["interpreter"] = Interpreter()
+    if request.param == "double":
+        request.getfixturevalue("cann")
+    return request.param
