@@ -14,10 +14,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mxquant import backends
 from jax_mxquant.formats import FLOAT_DTYPES, FormatLike, as_format
 from jax_mxquant.scheme import ROUND_MODES, SCALE_RULES, Blocks, Scheme
+from jax_mxquant.task import Form, Task
 
 Axis: TypeAlias = int | Sequence[int]
 Input: TypeAlias = ArrayLike | Sequence[Any]
 
+_FLOAT_DTYPES = frozenset(FLOAT_DTYPES)
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -50,12 +52,12 @@ def is_integer(value: object) -> bool:
 
 
 def as_input(x: Input, argument: str = "x") -> Array:
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         x = jnp.asarray(x, jnp.float32)
     elif isinstance(x, np.ndarray) and x.dtype == np.float64:
         x = jnp.asarray(x)  # float32 unless x64 is on
     dtype = getattr(x, "dtype", None)
-    if dtype is None or dtype not in FLOAT_DTYPES:
+    if dtype not in _FLOAT_DTYPES:
         got = type(x).__name__ if dtype is None else dtype
         raise TypeError(f"{argument} must be an array of float16, bfloat16 or float32; got {got}")
     return x  # type: ignore[return-value]
@@ -114,6 +116,15 @@ def as_scheme(
         one_of("scale_rule", scale_rule, SCALE_RULES),
         one_of("round_mode", "rint" if round_mode is None else round_mode, ROUND_MODES),
     )
+
+
+@remembered
+def as_task(form: Form, ndim: int, *options: Any) -> tuple[Task, str | None]:
+    """The task and the backend, from the format and the options of `quantize` in their order."""
+    require_rank(ndim, 2 if form is Form.DUAL else 1)
+    format, axis, block_size, scale_rule, round_mode, backend = options
+    scheme = as_scheme(format, axis, block_size, scale_rule, round_mode, ndim)
+    return Task(form, scheme), as_backend(backend)
 
 
 def check_key(key: Any, round_mode: str) -> None:

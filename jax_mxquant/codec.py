@@ -156,12 +156,12 @@ def multiply(element: Array, scale: Array, dtype: np.dtype) -> Array:
     return jnp.where(_bits(element) < smallest_normal, subnormal, finite)
 
 
-def _finish(magnitude: Array, signed: Array, is_nan: Array, dtype: np.dtype) -> Array:
-    """A `dtype` number from its magnitude's bits and the top bit of `signed`."""
-    # The sign comes last: LLVM takes a final select for one of floats, and does it lane by lane.
-    sign = ((signed >> 31) << (8 * dtype.itemsize - 1)) & (is_nan.astype(jnp.int32) - 1)
-    bits = jnp.where(is_nan, _constant(np.nan, dtype), magnitude) | sign
-    return lax.bitcast_convert_type(bits.astype(_unsigned(dtype)), dtype)
+def _finish(magnitude: Array, sign: Array, is_nan: Array, dtype: np.dtype) -> Array:
+    """A `dtype` number from the bits of its magnitude, and a sign of 0 or 1."""
+    unsigned = _unsigned(dtype)
+    bits = jnp.where(is_nan, _constant(np.nan, dtype), magnitude.astype(unsigned))
+    # The sign must come last. LLVM makes a final select one of floats, and does it lane by lane.
+    return lax.bitcast_convert_type(bits | sign.astype(unsigned) << 8 * dtype.itemsize - 1, dtype)
 
 
 def decode(codes: Array, scale: Array, format: Format, dtype: np.dtype) -> Array:
@@ -181,7 +181,7 @@ def decode(codes: Array, scale: Array, format: Format, dtype: np.dtype) -> Array
         is_nan |= code >= first_special + format.has_infinity
         if format.has_infinity:
             magnitude = jnp.where(code == first_special, _constant(np.inf, dtype), magnitude)
-    return _finish(magnitude, codes << (32 - format.bits), is_nan, dtype)
+    return _finish(magnitude, codes >> (format.bits - 1), is_nan, dtype)
 
 
 def round_trip(
@@ -196,4 +196,6 @@ def round_trip(
     """What `decode` would make of `encode`, without the codes in between."""
     total, anchor = _round(bits, scale, noise, scheme, native)
     magnitude = multiply(_float(total) - _float(anchor), scale, dtype)
-    return _finish(magnitude, bits, scale == NAN_SCALE, dtype)
+    # A NaN block has positive codes. As a select, this would merge with that of `_finish`.
+    sign = (bits >> 31) & (1 - ((scale + 1) >> 8))
+    return _finish(magnitude, sign, scale == NAN_SCALE, dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_mxquant import fusion
 from jax_mxquant.formats import Format
 from jax_mxquant.scheme import Blocks, Shape
 
@@ -79,18 +80,20 @@ def pack(even: _Codes, odd: _Codes) -> _Codes:
     return (even | odd << 4).astype(jnp.uint8)
 
 
-def unpack(data: _Codes) -> tuple[_Codes, _Codes]:
-    """The codes at the even and the odd places of the last axis."""
-    return data & 15, data >> 4
+def unpack(data: _Codes) -> _Codes:
+    """One code in each byte."""
+    shifts = np.array([0, 4], np.uint8).reshape(*[1] * data.ndim, 2)
+    return (data[..., None] >> shifts & 15).reshape(*data.shape[:-1], 2 * data.shape[-1])
 
 
 def transpose_packed(data: Array, columns: int) -> Array:
     """Swaps the last two axes of packed elements, without unpacking them to a byte each."""
     row_pairs = split_axis(pad_to_multiple(data, 2, -2), -2, 2)
-    upper, lower = unpack(row_pairs[..., 0, :]), unpack(row_pairs[..., 1, :])
-    by_parity = jnp.stack([pack(*pair) for pair in zip(upper, lower, strict=True)], -3)
+    upper, lower = (row_pairs[..., None, :, row, :] for row in range(2))
+    shifts = np.array([0, 4], np.uint8).reshape(*[1] * (data.ndim - 2), 2, 1, 1)
+    by_parity = pack(upper >> shifts & 15, lower >> shifts & 15)
     # On its own, the transposition runs in XLA's blocked routine.
-    transposed = jnp.moveaxis(lax.optimization_barrier(by_parity), -1, -3)
+    transposed = jnp.moveaxis(fusion.boundary(by_parity), -1, -3)
     return first(merge_axes(transposed, -2), columns, -2)
 
 

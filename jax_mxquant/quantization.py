@@ -89,17 +89,15 @@ def dequantize(q: MXArray, dtype: DTypeLike | None = None) -> Array:
 
 def _call(form: Form, x: Input, key: Array | None, *options: Any) -> Any:
     x = arguments.as_input(x)
-    program, round_mode = _check(form, x.ndim, *options)
+    program, round_mode = _prepare(form, x.ndim, *options)
     arguments.check_key(key, round_mode)
     return program(x, key)
 
 
 @arguments.remembered
-def _check(form: Form, ndim: int, *options: Any) -> tuple[Callable[..., Any], str]:
-    arguments.require_rank(ndim, 2 if form is Form.DUAL else 1)
-    format, axis, block_size, scale_rule, round_mode, backend = options
-    scheme = arguments.as_scheme(format, axis, block_size, scale_rule, round_mode, ndim)
-    return _quantizer(Task(form, scheme), arguments.as_backend(backend)), scheme.round_mode
+def _prepare(form: Form, ndim: int, *options: Any) -> tuple[Callable[..., Any], str]:
+    task, backend = arguments.as_task(form, ndim, *options)
+    return _quantizer(task, backend), task.scheme.round_mode
 
 
 @cache

@@ -74,8 +74,9 @@ class Recipe:
 _E4M3 = Product(Quantizer("e4m3fn"), Quantizer("e4m3fn"))
 MXFP8 = Recipe(forward=_E4M3, input_gradient=_E4M3, weight_gradient=_E4M3)
 
-_FP4_INPUT = Quantizer("e2m1")
-_FP4_WEIGHT = Quantizer("e2m1", tiles=True)
+# With so few elements, a finer scale is worth more than never saturating: see docs/training.md.
+_FP4_INPUT = Quantizer("e2m1", scale_rule="floor")
+_FP4_WEIGHT = Quantizer("e2m1", scale_rule="floor", tiles=True)
 # Stochastic rounding is unbiased only where nothing saturates, which "rceil" ensures.
 _FP4_GRADIENT = Quantizer("e2m1", scale_rule="rceil", round_mode="stochastic")
 MXFP4 = Recipe(

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_mxquant import arguments, array, codec, layout, sharding
-from jax_mxquant.arguments import Input
-from jax_mxquant.array import Encoding
+from jax_mxquant import arguments, codec, layout, primitives, sharding
+from jax_mxquant.arguments import Axis, Input
 from jax_mxquant.formats import NAN_SCALE, FormatLike
-from jax_mxquant.quantization import fake_quantize, quantize
+from jax_mxquant.scheme import Scheme
+from jax_mxquant.task import Form, Task
 
 _DB_PER_DOUBLING = 20 * math.log10(2)
 # Squares span twice the range of float32. Errors are summed under three gains, powers of two, and
@@ -56,31 +56,45 @@ class ErrorReport(NamedTuple):
 jax.export.register_namedtuple_serialization(ErrorReport, serialized_name="jax_mxquant.ErrorReport")
 
 
-def error_report(x: Input, format: FormatLike, **options: Any) -> ErrorReport:
-    """Compares x with `fake_quantize(x, format, **options)`.
+def error_report(
+    x: Input,
+    format: FormatLike,
+    *,
+    axis: Axis = -1,
+    block_size: int = 32,
+    scale_rule: str = "floor",
+    round_mode: str | None = "rint",
+    key: Array | None = None,
+    backend: str | None = None,
+) -> ErrorReport:
+    """Compares x with what `fake_quantize` makes of it, under the same options.
 
     If x holds a NaN or an infinity, `sqnr_db` and `max_error` are NaN. There is no gradient.
     """
-    x = lax.stop_gradient(arguments.as_input(x))
-    _, scale, encoding = array.parts(quantize(x, format, **options))
-    return _report(x, fake_quantize(x, format, **options), scale, encoding)
+    x = arguments.as_input(x)
+    options = format, axis, block_size, scale_rule, round_mode, backend
+    task, backend = arguments.as_task(Form.STORED, x.ndim, *options)
+    arguments.check_key(key, task.scheme.round_mode)
+    return _report(task, backend, x, key)
 
 
-@partial(jax.jit, static_argnums=3, inline=True)
-def _report(x: Array, restored: Array, scale: Array, encoding: Encoding) -> ErrorReport:
-    scalar = sharding.result_type(jax.typeof(x), (), jnp.float32)
-    results = ErrorReport._make([scalar] * 4)
-    return sharding.automatically(partial(_compare, encoding), results, x, restored, scale)
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _report(task: Task, backend: str | None, x: Array, key: Array | None) -> ErrorReport:
+    x = lax.stop_gradient(x)
+    _, scale = primitives.quantize(task, x, key, backend)
+    [restored] = primitives.quantize(task._replace(form=Form.FAKE), x, key, backend)
+    results = ErrorReport._make([sharding.result_type(jax.typeof(x), (), jnp.float32)] * 4)
+    return sharding.automatically(partial(_compare, task.scheme), results, x, restored, scale)
 
 
-def _compare(encoding: Encoding, x: Array, restored: Array, scale: Array) -> ErrorReport:
-    format = encoding.format
+def _compare(scheme: Scheme, x: Array, restored: Array, scale: Array) -> ErrorReport:
+    format = scheme.format
     before, after = codec.float32_bits(x), codec.float32_bits(restored)
 
     def over(bits: Array, scale: Array) -> Array:
         return codec.divide(bits, scale, format).view(jnp.float32)
 
-    scales = layout.repeat(scale, encoding.blocks, x.shape).astype(jnp.int32)
+    scales = layout.repeat(scale, scheme.blocks, x.shape).astype(jnp.int32)
     top = scale.max(initial=0).astype(jnp.int32)
     # Small arrays are lifted clear of the subnormals, which the CPU would flush.
     lift = jnp.minimum(top, codec.BIAS)

@@ -33,7 +33,7 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         axes, size = self.blocks
-        walk = {(-1,): "rows", (-2,): "columns"}.get(axes, "tiles")
+        walk = "tiles" if len(axes) == 2 else "rows" if axes == (-1,) else "columns"
         return (
             f"{walk:7} {size:2} {self.dtype.name:8} {self.format.name:6} {self.round_mode:5} "
             f"scale_alg={self.scale_alg} dst_type_max={self.dst_type_max}"
@@ -81,7 +81,7 @@ def _sample(dtype: np.dtype, rows: int, columns: int) -> np.ndarray:
 
 def _codes(y: Any, format: Format) -> np.ndarray:
     data = np.asarray(y).view(np.uint8)
-    return np.stack(layout.unpack(data), -1).reshape(*y.shape[:-1], -1) if format.packed else data
+    return layout.unpack(data) if format.packed else data
 
 
 def _may_flush(case: Case, x: np.ndarray, paired: jax.Array) -> np.ndarray:

@@ -15,6 +15,8 @@ from jax_mxquant.scheme import Scheme, Shape
 class Form(enum.StrEnum):
     """The values are the names of the primitives."""
 
+    __hash__ = str.__hash__  # Enum's own is written in Python, and is paid for in each eager call.
+
     STORED = "mx_quantize"  # elements, scale bytes
     DUAL = "mx_quantize_dual"  # the same along axis -1, then along axis -2
     FAKE = "mx_fake_quantize"  # dequantized values

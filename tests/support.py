@@ -1,6 +1,7 @@
 """Inputs and comparisons that many tests share."""
 
 import contextlib
+import importlib
 import os
 import re
 import subprocess
@@ -84,6 +85,13 @@ def skip_if_refused(backend):
         if backend == "xla" or f"backend={backend!r} cannot run" not in str(error):
             raise
         pytest.skip(f"the {backend} backend does not take this call")
+
+
+def import_nnx():
+    try:
+        return importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"flax.nnx does not import on jax {jax.__version__}: {error}")
 
 
 def lowered(function, *arguments, platform):

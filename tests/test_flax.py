@@ -1,13 +1,11 @@
-import importlib
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
-import pytest
 from flax import linen as nn
-from support import normal
+from support import import_nnx, normal
 
 import jax_mxquant as mx
 
@@ -17,14 +15,6 @@ X = normal((10, 40), jnp.float32)
 def expected_output(kernel):
     fake = partial(oracle.fake_quantize, format="e4m3fn", scale_rule="rceil")
     return fake(X) @ fake(np.asarray(kernel), axis=0)
-
-
-@pytest.fixture
-def nnx():
-    try:
-        return importlib.import_module("flax.nnx")
-    except (ImportError, AttributeError) as error:
-        pytest.skip(f"flax.nnx does not import on jax {jax.__version__}: {error}")
 
 
 def test_linen_dense():
@@ -53,12 +43,15 @@ def test_linen_gets_a_fresh_key_each_step():
     assert (first != second).any()
 
 
-def test_nnx_linear(nnx):
+def test_nnx_linear():
+    nnx = import_nnx()
     layer = nnx.Linear(40, 8, dot_general=mx.dot_general, rngs=nnx.Rngs(0))
     np.testing.assert_allclose(layer(X), expected_output(layer.kernel[...]), atol=1e-5)
 
 
-def test_nnx_gets_a_fresh_key_each_step(nnx):
+def test_nnx_gets_a_fresh_key_each_step():
+    nnx = import_nnx()
+
     class Mxfp4Dot(nnx.Module):
         def __init__(self, rngs):
             self.keys = rngs.mx.fork()

@@ -94,7 +94,8 @@ def _call(scheme: Scheme, x: Array) -> list[Array]:
     reserved = _TILING_WORKSPACE + scales[0].size + -scales[0].size % 512
     workspace = jax.ShapeDtypeStruct((reserved,), jnp.uint8)
     options = _scale_options(scheme, x.dtype)
-    assert options and scheme.format.aclnn  # or `refusal` would have said so
+    assert options  # `refusal` has seen to both
+    assert scheme.format.aclnn
     data, _, *paired = jax.ffi.ffi_call(TARGET, [y, workspace, *scales])(
         x.reshape(folded),
         axis=np.int64(1),

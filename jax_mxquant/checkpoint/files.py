@@ -70,7 +70,7 @@ class Tensor(NamedTuple):
         if bits == 6:  # The format does not say in which order these bits lie.
             return raw
         if bits == 4:
-            raw = np.stack(layout.unpack(raw), -1)
+            raw = layout.unpack(raw)
         return raw.view(self.dtype).reshape(self.shape)
 
 
