@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import backends as live_backends
+from jax.extend.backend import get_backend
 
 import jax_mxquant as mx
 from jax_mxquant import backends, layout, vendor
@@ -47,8 +49,8 @@ class Totals:
         self.bytes_out += sum(output.nbytes for output in outputs)
         self.noise += power * 10 ** (-float(mx.error_report(x, name, axis=(-2, -1)).sqnr_db) / 10)
         task = Task(Form.TILE_OPERATOR, Scheme(self.format, vendor.TILES))
-        target = Target((jax.default_backend(),))
-        self.backends.add(backends.choose(None, task, jax.typeof(even), target))
+        [platform] = (name for name, client in live_backends().items() if client is get_backend())
+        self.backends.add(backends.choose(None, task, jax.typeof(even), Target((platform,))))
 
     def row(self, bytes_before: int, power: float) -> list[str]:
         sqnr = 10 * math.log10(power / self.noise) if self.noise else math.inf

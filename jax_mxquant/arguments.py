@@ -54,8 +54,8 @@ def is_integer(value: object) -> bool:
 def as_input(x: Input, argument: str = "x") -> Array:
     if isinstance(x, (list, tuple)):
         x = jnp.asarray(x, jnp.float32)
-    elif isinstance(x, np.ndarray) and x.dtype == np.float64:
-        x = jnp.asarray(x)  # float32 unless x64 is on
+    elif hasattr(type(x), "__jax_array__") or (isinstance(x, np.ndarray) and x.dtype == np.float64):
+        x = jnp.asarray(x)  # unwraps Flax's variables, and narrows float64 unless x64 is on
     dtype = getattr(x, "dtype", None)
     if dtype not in _FLOAT_DTYPES:
         got = type(x).__name__ if dtype is None else dtype

@@ -71,7 +71,7 @@ class MXArray:
             element,
             arguments.as_blocks(axis, block_size, len(stored)),
             arguments.as_float_dtype(dtype),
-            spare_nibble=shape is not None and element.packed and shape[-1] % 2 != 0,
+            spare_nibble=shape is not None and layout.has_spare_nibble(shape[-1], element),
         )
         parts(self)
 
@@ -243,6 +243,8 @@ def _as_leaf(argument: str, value: Any, dtype: np.dtype, leaf_dtype: np.dtype) -
     if not hasattr(value, "dtype") or got not in (dtype, np.uint8):
         allowed = " or ".join(sorted({dtype.name, "uint8"}))
         raise TypeError(f"{argument} must be an array of {allowed}; got {got}")
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value.update(dtype=leaf_dtype)
     return jnp.asarray(value if got == leaf_dtype else value.view(leaf_dtype))
 
 
@@ -266,7 +268,7 @@ def _transpose(q: MXArray) -> MXArray:
     else:
         data = data.view(jnp.uint8).mT.view(format.storage)  # As floats, they would be converted.
     axes = tuple(sorted({-1: -2, -2: -1}.get(axis, axis) for axis in blocks.axes))
-    spare_nibble = format.packed and rows % 2 != 0
+    spare_nibble = layout.has_spare_nibble(rows, format)
     return assemble(
         data, scale.mT, Encoding(format, Blocks(axes, blocks.size), dtype, spare_nibble)
     )

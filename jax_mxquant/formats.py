@@ -1,5 +1,6 @@
 """The element formats, as data."""
 
+import contextlib
 import math
 from numbers import Integral
 from typing import NamedTuple, TypeAlias
@@ -69,7 +70,8 @@ def as_format(
     elif isinstance(value, Integral):
         format = _SPELLINGS.get(int(value))
     elif isinstance(value, type | np.dtype):
-        format = _SPELLINGS.get(np.dtype(value).name)
+        with contextlib.suppress(TypeError):  # Not every type is a dtype.
+            format = _SPELLINGS.get(np.dtype(value).name)
     if format not in allowed:
         names = ", ".join(repr(format.name) for format in allowed)
         raise ValueError(

@@ -20,6 +20,15 @@ def stored_shape(shape: Shape, format: Format) -> Shape:
     return (*shape[:-1], (shape[-1] + 1) // 2) if format.packed else shape
 
 
+def has_spare_nibble(columns: int, format: Format) -> bool:
+    if format.packed and jax.export.is_symbolic_dim(columns % 2):
+        raise ValueError(
+            f"a symbolic last axis of {format} must be known to be even or odd, as 2*n is; "
+            f"got {columns}"
+        )
+    return format.packed and bool(columns % 2)
+
+
 def pad_to_multiple(x: Array, multiple: int, axis: int) -> Array:
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = (0, (x.shape[axis] + multiple - 1) // multiple * multiple - x.shape[axis], 0)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jax_mxquant import arguments, primitives, vendor
+from jax_mxquant import arguments, layout, primitives, vendor
 from jax_mxquant.arguments import Input, one_of
 from jax_mxquant.formats import FormatLike, as_format
 from jax_mxquant.scheme import Blocks, Scheme
@@ -112,7 +112,7 @@ def _operator(form: Form, blocks: Blocks, *options: Any) -> Callable[[Array], An
 @cache
 def _program(task: Task, backend: str | None) -> Callable[[Array], Any]:
     def operator(x: Array) -> tuple[Array, ...]:
-        if task.scheme.format.packed and x.shape[-1] % 2:
+        if layout.has_spare_nibble(x.shape[-1], task.scheme.format):
             raise ValueError(
                 f"the last axis of x must be even for dst_type {task.scheme.format}; "
                 f"got shape {x.shape}"

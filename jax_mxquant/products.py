@@ -1,5 +1,6 @@
 """`dot_general` and `matmul` in MX formats."""
 
+import operator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,7 +46,8 @@ def dot_general(
       out_sharding: the result's sharding on an explicit mesh, as in `jax.lax.dot_general`.
     """
     operands = _checked(lhs, rhs, recipe, key)
-    pairs = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+    pairs = _as_dimension_numbers(dimension_numbers)
+    precision = tuple(precision) if isinstance(precision, list) else precision
     if preferred_element_type is not None:
         preferred_element_type = arguments.as_float_dtype(
             preferred_element_type, "preferred_element_type"
@@ -71,6 +73,17 @@ def _checked(lhs: Any, rhs: Any, recipe: Recipe, key: Array | None) -> tuple[Any
         lhs if isinstance(lhs, MXArray) else arguments.as_input(lhs, "lhs"),
         rhs if isinstance(rhs, MXArray) else arguments.as_input(rhs, "rhs"),
     )
+
+
+def _as_dimension_numbers(value: Any) -> lax.DotDimensionNumbers:
+    try:
+        (a, b), (c, d) = ([tuple(map(operator.index, axes)) for axes in pair] for pair in value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "dimension_numbers must be ((lhs_contracting, rhs_contracting), (lhs_batch, "
+            f"rhs_batch)), each a sequence of axes; got {value!r}"
+        ) from None
+    return (a, b), (c, d)
 
 
 def _values(lhs: Any, rhs: Any, recipe: Recipe) -> tuple[Array, Array, Recipe]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_mxquant import arguments, array, primitives
+from jax_mxquant import arguments, array, layout, primitives
 from jax_mxquant.arguments import Axis, Input
 from jax_mxquant.array import Encoding, MXArray
 from jax_mxquant.formats import FormatLike
@@ -106,7 +106,7 @@ def _quantizer(task: Task, backend: str | None) -> Callable[..., Any]:
         results = primitives.quantize(task, x, key, backend)
         if task.form is Form.FAKE:
             return results[0]
-        spare_nibble = task.scheme.format.packed and x.shape[-1] % 2 != 0
+        spare_nibble = layout.has_spare_nibble(x.shape[-1], task.scheme.format)
         arrays = tuple(
             array.assemble(
                 data, scale, Encoding(scheme.format, scheme.blocks, x.dtype, spare_nibble)

@@ -21,9 +21,12 @@ def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
     for example in EXAMPLES[page]:
+        if "import nnx" not in example:
+            exec(compile(example, page, "exec"), namespace)
+    for example in EXAMPLES[page]:  # These go last, since they may have to be skipped.
         if "import nnx" in example:
             import_nnx()
-        exec(compile(example, page, "exec"), namespace)
+            exec(compile(example, page, "exec"), namespace)
 
 
 def test_every_public_name_is_described():

@@ -49,6 +49,13 @@ def test_nnx_linear():
     np.testing.assert_allclose(layer(X), expected_output(layer.kernel[...]), atol=1e-5)
 
 
+def test_an_nnx_variable_is_an_array():
+    variable = import_nnx().Param(jnp.asarray(X))
+    np.testing.assert_array_equal(
+        mx.fake_quantize(variable, "e2m1"), oracle.fake_quantize(X, "e2m1")
+    )
+
+
 def test_nnx_gets_a_fresh_key_each_step():
     nnx = import_nnx()
 

@@ -233,6 +233,7 @@ X = np.ones((2, 3), np.float32)
         (lambda: mx.dot_general(X, X, (((1,), ()), ((), ()))), ValueError, "dimension_numbers"),
         (lambda: mx.dot_general(X, X, MATRICES, recipe=mx.MXFP4), ValueError, "dimension_numbers"),
         (lambda: mx.dot_general(X, X.T, MATRICES, None, int), TypeError, "preferred_element_type"),
+        (lambda: mx.dot_general(X, X, (1, 2)), ValueError, r"dimension_numbers .* got \(1, 2\)"),
         (lambda: Q("e2m1", scale_rule="up"), ValueError, "scale_rule must"),
         (lambda: mx.Product("e2m1"), TypeError, "lhs must be a Quantizer or None; got 'e2m1'"),
         (lambda: mx.Recipe(None), TypeError, "forward must be a Product; got None"),

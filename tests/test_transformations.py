@@ -60,6 +60,7 @@ def test_eval_shape(pair):
 def test_abstract_array_has_its_attributes():
     q = jax.eval_shape(lambda x: mx.quantize(x, "e2m1"), normal((4, 65)))
     assert (q.shape, q.nbytes, q.scale.dtype) == ((4, 65), 4 * 36, jnp.float8_e8m0fnu)
+    assert mx.MXArray(q.data, q.scale, "e2m1", shape=q.shape).shape == q.shape
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,17 @@ def test_export_there_and_back_with_symbolic_shapes(format):
     x = normal((3, 6, 96))
     got = jax.export.export(jax.jit(there_and_back))(argument).call(x)
     assert_same_bytes(got, oracle.fake_quantize(x, format))
+
+
+def test_a_symbolic_fp4_axis_needs_a_known_parity():
+    def export(dimension):
+        argument = jax.ShapeDtypeStruct(jax.export.symbolic_shape(dimension), jnp.bfloat16)
+        return jax.export.export(jax.jit(lambda x: mx.quantize(x, "e2m1")))(argument)
+
+    x = normal((41,))
+    assert_same_bytes(mx.dequantize(export("2 * n + 1").call(x)), oracle.fake_quantize(x, "e2m1"))
+    with pytest.raises(ValueError, match="must be known to be even or odd"):
+        export("n")
 
 
 def test_arrays_go_through_jit_vmap_and_scan():
