@@ -21,7 +21,7 @@ from jax_mxquant import backends, layout, vendor
 from jax_mxquant.backends.kernel import Target
 from jax_mxquant.formats import FLOAT_DTYPES, Format
 from jax_mxquant.scheme import Scheme
-from jax_mxquant.task import Form, Task
+from jax_mxquant.task import Task
 
 _PROGRESS_SECONDS = 2
 
@@ -47,8 +47,11 @@ class Totals:
         self.seconds += time.perf_counter() - start
         self.bytes_in += x.nbytes
         self.bytes_out += sum(output.nbytes for output in outputs)
-        self.noise += power * 10 ** (-float(mx.error_report(x, name, axis=(-2, -1)).sqnr_db) / 10)
-        task = Task(Form.TILE_OPERATOR, Scheme(self.format, vendor.TILES))
+        if power:
+            self.noise += power / 10 ** (
+                float(mx.error_report(x, name, axis=(-2, -1)).sqnr_db) / 10
+            )
+        task = Task.operator(Scheme(self.format, vendor.TILES))
         [platform] = (name for name, client in live_backends().items() if client is get_backend())
         self.backends.add(backends.choose(None, task, jax.typeof(even), Target((platform,))))
 
@@ -82,13 +85,25 @@ def _matrices(path: Path) -> dict[str, Callable[[], Any]]:
     from jax_mxquant.checkpoint import files, layouts  # safetensors is optional
 
     matrices: dict[str, Callable[[], Any]] = {}
+    others = []
     for name, entry in layouts.group(files.scan(path)).items():
         shape = (entry.scales or entry.elements).shape
-        floating = entry.scales or entry.elements.dtype in (*FLOAT_DTYPES, np.float64)
-        if floating and len(shape) in (2, 3) and 0 not in shape:
+        if len(shape) not in (2, 3) or 0 in shape:
+            continue
+        if entry.scales or entry.elements.dtype in (*FLOAT_DTYPES, np.float64):
             matrices[name] = entry.load
+        else:
+            others.append(name)
+    # The scales of a layer in some other quantization scheme are not weights.
+    layers = {name.rpartition(".")[0] for name in others}
+    for name in list(matrices):
+        layer, _, part = name.rpartition(".")
+        if layer in layers and "scale" in part:
+            del matrices[name]
+    if matrices and others:
+        print(f"{len(others)} integer or FP8 matrices are left out", file=sys.stderr)
     if not matrices:
-        raise ValueError(f"{path} holds no weight matrix: no floating-point tensor of rank 2 or 3")
+        raise ValueError(f"{path} holds no weight matrix in MX, or in floats of 16 bits or more")
     return matrices
 
 
@@ -107,7 +122,8 @@ def _survey(path: Path | None) -> None:
         power = float(np.einsum("i,i", flat, flat, dtype=np.float64))
         bytes_before += tensor.nbytes
         if not math.isfinite(power):
-            print(f"{name!r} holds NaN or infinity, so the SQNR is NaN", file=sys.stderr)
+            print(f"{name!r} holds NaN or infinity, and is left out of the SQNR", file=sys.stderr)
+            power = 0
         signal += power
         for total in totals:
             total.add(x, power)

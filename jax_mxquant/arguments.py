@@ -56,7 +56,8 @@ def as_input(x: Input, argument: str = "x") -> Array:
         x = jnp.asarray(x, jnp.float32)
     elif hasattr(type(x), "__jax_array__") or (isinstance(x, np.ndarray) and x.dtype == np.float64):
         x = jnp.asarray(x)  # unwraps Flax's variables, and narrows float64 unless x64 is on
-    dtype = getattr(x, "dtype", None)
+    # An MXArray has a float dtype too, but no `astype`.
+    dtype = getattr(x, "dtype", None) if hasattr(x, "astype") else None
     if dtype not in _FLOAT_DTYPES:
         got = type(x).__name__ if dtype is None else dtype
         raise TypeError(f"{argument} must be an array of float16, bfloat16 or float32; got {got}")
@@ -119,10 +120,18 @@ def as_scheme(
 
 
 @remembered
-def as_task(form: Form, ndim: int, *options: Any) -> tuple[Task, str | None]:
-    """The task and the backend, from the format and the options of `quantize` in their order."""
+def as_task(
+    form: Form,
+    ndim: int,
+    format: FormatLike,
+    axis: Axis,
+    block_size: int,
+    scale_rule: str,
+    round_mode: str | None,
+    backend: str | None,
+) -> tuple[Task, str | None]:
+    """The task and the backend that the options of `quantize` ask for."""
     require_rank(ndim, 2 if form is Form.DUAL else 1)
-    format, axis, block_size, scale_rule, round_mode, backend = options
     scheme = as_scheme(format, axis, block_size, scale_rule, round_mode, ndim)
     return Task(form, scheme), as_backend(backend)
 

@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxquant import arguments, layout, sharding
+from jax_mxquant import arguments, layout, primitives, sharding
 from jax_mxquant.arguments import Axis
 from jax_mxquant.formats import Format, FormatLike, as_format
 from jax_mxquant.scheme import Blocks, Shape
@@ -64,7 +64,9 @@ class MXArray:
         stored = self._data.shape
         arguments.require_rank(len(stored), 1, "data")
         if shape is not None and (
-            not shape or layout.stored_shape(tuple(shape), element) != stored
+            not isinstance(shape, Sequence)
+            or not shape
+            or layout.stored_shape(tuple(shape), element) != stored
         ):
             raise ValueError(f"shape must be that of the {element} in data {stored}; got {shape}")
         self._encoding = Encoding(
@@ -167,11 +169,18 @@ class MXArray:
                     f"an index may cover only the {leading} axes before the blocked ones of "
                     f"{self!r}, without '...'; got {index!r}"
                 )
-            # JAX would clamp the index, and a for loop would then never end.
-            if arguments.is_integer(item) and not -data.shape[axis] <= item < data.shape[axis]:
+            if arguments.is_integer(item) and _is_out_of_range(item, data.shape[axis]):
                 raise IndexError(f"index {item} is out of range for axis {axis} of {self!r}")
             axis += used
         return assemble(data[index], scale[index], encoding)
+
+    def __iter__(self) -> Iterator["MXArray"]:
+        if self.ndim + self._encoding.blocks.axes[0] < 1:
+            raise TypeError(f"{self!r} has no axis before the blocked ones to iterate over")
+        return (self[index] for index in range(self.shape[0]))
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"{self!r} is not an array of numbers; jax_mxquant.dequantize gives one")
 
     def __repr__(self) -> str:
         # jax.tree.map may have put anything in the leaves.
@@ -234,6 +243,11 @@ def _describe(blocks: Blocks) -> str:
     return f"{blocks.size}x{blocks.size} tiles over axes {blocks.axes}"
 
 
+def _is_out_of_range(index: int, length: int) -> bool:
+    """JAX would silently clamp such an index."""
+    return not jax.export.is_symbolic_dim(length) and not -length <= index < length
+
+
 def _logical_shape(stored: Shape, format: Format, spare_nibble: bool) -> Shape:
     return (*stored[:-1], 2 * stored[-1] - spare_nibble) if format.packed else tuple(stored)
 
@@ -245,7 +259,22 @@ def _as_leaf(argument: str, value: Any, dtype: np.dtype, leaf_dtype: np.dtype) -
         raise TypeError(f"{argument} must be an array of {allowed}; got {got}")
     if isinstance(value, jax.ShapeDtypeStruct):
         return value.update(dtype=leaf_dtype)
-    return jnp.asarray(value if got == leaf_dtype else value.view(leaf_dtype))
+    return jnp.asarray(value) if got == leaf_dtype else _reinterpret(jnp.asarray(value), leaf_dtype)
+
+
+# A bitcast has the derivative zero. These two must not, or a gradient would vanish in silence.
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _reinterpret(x: Array, dtype: np.dtype) -> Array:
+    return x.view(dtype)
+
+
+@jax.custom_jvp
+def _swap_bytes(data: Array) -> Array:
+    return data.view(jnp.uint8).mT.view(data.dtype)  # As floats, they would be converted.
+
+
+_reinterpret.defjvp(partial(primitives.no_derivative, "MXArray"))
+_swap_bytes.defjvps(lambda tangent, *_: tangent.mT)
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
@@ -266,7 +295,7 @@ def _transpose(q: MXArray) -> MXArray:
         repack = partial(layout.transpose_packed, columns=columns)
         data = sharding.automatically(repack, result, data)
     else:
-        data = data.view(jnp.uint8).mT.view(format.storage)  # As floats, they would be converted.
+        data = _swap_bytes(data)
     axes = tuple(sorted({-1: -2, -2: -1}.get(axis, axis) for axis in blocks.axes))
     spare_nibble = layout.has_spare_nibble(rows, format)
     return assemble(

@@ -11,7 +11,7 @@ from jax_mxquant import arguments, layout, primitives, vendor
 from jax_mxquant.arguments import Input, one_of
 from jax_mxquant.formats import FormatLike, as_format
 from jax_mxquant.scheme import Blocks, Scheme
-from jax_mxquant.task import Form, Task
+from jax_mxquant.task import Task
 
 
 def dynamic_block_mx_quant(
@@ -39,8 +39,8 @@ def dynamic_block_mx_quant(
       `[..., ceil(M/64), N, 2]` for each column. Both are float8_e8m0fnu.
     """
     x = arguments.as_input(x)
-    options = (dst_type, round_mode, scale_alg, dst_type_max, backend)
-    return _tile_operator(x.ndim, *options)(x)
+    arguments.require_rank(x.ndim, 2)
+    return _prepare(vendor.TILES, dst_type, round_mode, scale_alg, dst_type_max, backend)(x)
 
 
 def dynamic_mx_quant(
@@ -73,31 +73,29 @@ def dynamic_mx_quant(
       new last axis of 2.
     """
     x = arguments.as_input(x)
-    options = (dst_type, round_mode, scale_alg, dst_type_max, backend)
-    return _axis_operator(x.ndim, axis, block_size, *options)(x)
+    blocks = _blocks(axis, block_size, x.ndim)
+    return _prepare(blocks, dst_type, round_mode, scale_alg, dst_type_max, backend)(x)
 
 
 @arguments.remembered
-def _tile_operator(ndim: int, *options: object) -> Callable[[Array], tuple[Array, Array, Array]]:
-    arguments.require_rank(ndim, 2)
-    return _operator(Form.TILE_OPERATOR, vendor.TILES, *options)
-
-
-@arguments.remembered
-def _axis_operator(
-    ndim: int, axis: int, block_size: int, *options: object
-) -> Callable[[Array], tuple[Array, Array]]:
+def _blocks(axis: int, block_size: int, ndim: int) -> Blocks:
     if not arguments.is_integer(block_size) or block_size not in vendor.BLOCK_SIZES:
         raise ValueError(f"block_size must be a multiple of 32 from 32 to 1024; got {block_size!r}")
-    blocks = Blocks((arguments.as_axis(axis, ndim),), int(block_size))
-    return _operator(Form.AXIS_OPERATOR, blocks, *options)
+    return Blocks((arguments.as_axis(axis, ndim),), int(block_size))
 
 
-def _operator(form: Form, blocks: Blocks, *options: Any) -> Callable[[Array], Any]:
+@arguments.remembered
+def _prepare(
+    blocks: Blocks,
+    dst_type: FormatLike,
+    round_mode: str | None,
+    scale_alg: int,
+    dst_type_max: float,
+    backend: str | None,
+) -> Callable[[Array], Any]:
     """Checks the options against the vendor's manuals."""
-    dst_type, round_mode, scale_alg, dst_type_max, backend = options
     format = as_format(dst_type, "dst_type", vendor.DST_TYPES)
-    context = f" for {format} in {form}"
+    context = f" for {format} in {'tiles' if blocks == vendor.TILES else 'blocks along one axis'}"
     round_mode = "rint" if round_mode is None else round_mode
     one_of("round_mode", round_mode, vendor.round_modes(format), context)
     rules = vendor.scale_rules(format, blocks)
@@ -106,7 +104,7 @@ def _operator(form: Form, blocks: Blocks, *options: Any) -> Callable[[Array], An
     maxima = sorted(maximum for algorithm, maximum in rules if algorithm == scale_alg)
     one_of("dst_type_max", dst_type_max, maxima, f" with scale_alg={scale_alg}")
     scheme = Scheme(format, blocks, rules[scale_alg, dst_type_max], round_mode)
-    return _program(Task(form, scheme), arguments.as_backend(backend))
+    return _program(Task.operator(scheme), arguments.as_backend(backend))
 
 
 @cache

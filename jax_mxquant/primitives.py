@@ -94,7 +94,7 @@ def _straight_through(
     return _QUANTIZERS[Form.FAKE].bind(*primals, **params), [tangents[0]]
 
 
-def _no_derivative(name: str, *_: Any, **__: Any) -> NoReturn:
+def no_derivative(name: str, *_: Any, **__: Any) -> NoReturn:
     raise TypeError(
         f"{name} has no derivative, because stored MX codes cannot carry one. Use "
         "jax_mxquant.fake_quantize for the straight-through gradient, or pass the input "
@@ -112,7 +112,7 @@ def _define(
     mlir.register_lowering(primitive, lowering)
     batching.primitive_batchers[primitive] = partial(_batch, primitive)
     ad.primitive_jvps[primitive] = (
-        _straight_through if name == Form.FAKE else partial(_no_derivative, name)
+        _straight_through if name == Form.FAKE else partial(no_derivative, name)
     )
     return primitive
 

@@ -96,8 +96,8 @@ def _compare(scheme: Scheme, x: Array, restored: Array, scale: Array) -> ErrorRe
 
     scales = layout.repeat(scale, scheme.blocks, x.shape).astype(jnp.int32)
     top = scale.max(initial=0).astype(jnp.int32)
-    # Small arrays are lifted clear of the subnormals, which the CPU would flush.
-    lift = jnp.minimum(top, codec.BIAS)
+    # Lifted as high as is safe, errors stay clear of the subnormals, which the CPU would flush.
+    lift = jnp.clip(top - 100, 0, codec.BIAS)
     error = jnp.abs(over(before, lift) - over(after, lift))
     largest, signal, clipped, flushed, *noises = _max_and_sums(
         error,

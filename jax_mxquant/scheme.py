@@ -47,6 +47,10 @@ class Scheme(NamedTuple):
     def along(self, *axes: int) -> "Scheme":
         return self._replace(blocks=Blocks(axes, self.blocks.size))
 
+    def folded(self) -> "Scheme":
+        """The same blocks, once all axes after the first blocked one are folded into one."""
+        return self if -1 in self.blocks.axes else self.along(-2)
+
     def scale_threshold(self, dtype: np.dtype) -> float:
         """The scale doubles when the significand of a block's maximum is above this."""
         last_bit = 2.0**-23

@@ -18,7 +18,7 @@ from jax_mxquant import backends, layout, vendor
 from jax_mxquant.backends import xla
 from jax_mxquant.formats import FLOAT_DTYPES, Format
 from jax_mxquant.scheme import Blocks, Scheme
-from jax_mxquant.task import Form, Task
+from jax_mxquant.task import Task
 
 _BLOCKS = (vendor.TILES, Blocks((-1,), 32), Blocks((-2,), 32), Blocks((-1,), 96))
 
@@ -41,8 +41,7 @@ class Case(NamedTuple):
 
     def task(self) -> Task:
         rule = vendor.scale_rules(self.format, self.blocks)[self.scale_alg, self.dst_type_max]
-        form = Form.TILE_OPERATOR if self.blocks == vendor.TILES else Form.AXIS_OPERATOR
-        return Task(form, Scheme(self.format, self.blocks, rule, self.round_mode))
+        return Task.operator(Scheme(self.format, self.blocks, rule, self.round_mode))
 
     def operator(self) -> Callable[..., Any]:
         operator: Callable[..., Any] = mx.dynamic_block_mx_quant
@@ -125,9 +124,11 @@ def check(backend: str, dtypes: list[np.dtype], rows: int, columns: int) -> Coun
     """Prints a line for each case that the backend takes, and counts the verdicts."""
     samples = {dtype: _sample(dtype, rows, columns) for dtype in dtypes}
     verdicts: Counter[str] = Counter()
+    refusals = set()
     for case in _cases(dtypes):
         x = jnp.asarray(samples[case.dtype])
-        if backends.KERNELS[backend].refusal(case.task(), jax.typeof(x)):
+        if reason := backends.KERNELS[backend].refusal(case.task(), jax.typeof(x)):
+            refusals.add(reason)
             verdicts["not taken"] += 1
             continue
         got, kernel_time = _timed(partial(case.operator(), x, backend=backend))
@@ -138,6 +139,8 @@ def check(backend: str, dtypes: list[np.dtype], rows: int, columns: int) -> Coun
             f"{case}  {verdict:10} {backend} {kernel_time:7.0f} us  xla {pure_time:7.0f} us",
             flush=True,
         )
+    for reason in sorted(refusals):
+        print(f"not taken: {reason}")
     return verdicts
 
 

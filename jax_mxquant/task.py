@@ -28,6 +28,13 @@ class Task(NamedTuple):
     form: Form
     scheme: Scheme
 
+    @classmethod
+    def operator(cls, scheme: Scheme) -> "Task":
+        """The call of the operator that has the scheme's kind of blocks."""
+        return cls(
+            Form.TILE_OPERATOR if len(scheme.blocks.axes) == 2 else Form.AXIS_OPERATOR, scheme
+        )
+
     @property
     def is_operator(self) -> bool:
         return self.form in (Form.AXIS_OPERATOR, Form.TILE_OPERATOR)

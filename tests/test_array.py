@@ -61,6 +61,8 @@ def test_bad_indexes(index):
 
 def test_iteration_ends():
     assert [row.shape for row in mx.quantize(normal((3, 32)), "e2m1")] == [(32,)] * 3
+    with pytest.raises(TypeError, match="no axis before the blocked ones"):
+        list(mx.quantize(normal((3, 32)), "e2m1", axis=0))
 
 
 @pytest.mark.parametrize("format", ["e4m3fn", "e2m1"])
@@ -123,6 +125,13 @@ BYTES, SCALES = np.zeros((2, 16), np.uint8), np.zeros((2, 1), np.uint8)
         (lambda: mx.MXArray(BYTES, SCALES, "e2m1", shape=(2, 30)), ValueError, "shape must"),
         (lambda: mx.MXArray(BYTES, SCALES, "e2m1", dtype=int), TypeError, "dtype must"),
         (lambda: mx.MXArray(BYTES[0], SCALES[0], "e2m1").mT, ValueError, "rank 2 or more"),
+        (lambda: mx.MXArray(BYTES, SCALES, "e2m1", shape=64), ValueError, "shape must"),
+        (lambda: np.asarray(mx.quantize([1.0], "e2m1")), TypeError, "dequantize"),
+        (
+            lambda: mx.quantize(mx.quantize([1.0], "e2m1"), "e2m1"),
+            TypeError,
+            "x must .* got MXArray",
+        ),
         (lambda: mx.dequantize(BYTES), TypeError, "q must be an MXArray; got ndarray"),
         (lambda: mx.quantize([1.0], "e9m9"), ValueError, "format must .* got 'e9m9'"),
         (lambda: mx.quantize([1.0], "e2m1", block_size=0), ValueError, "block_size must .* got 0"),

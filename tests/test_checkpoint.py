@@ -215,6 +215,20 @@ def test_a_bad_index(index, message, folder, file):
         checkpoint.load(folder)
 
 
+def test_a_duplicate_name_in_one_header(file):
+    entry = '"w": {"dtype": "%s", "shape": [1], "data_offsets": [0, 4]}'
+    header = f"{{{entry % 'F32'}, {entry % 'I32'}}}".encode()
+    file.write_bytes(struct.pack("<Q", len(header)) + header + bytes(4))
+    with pytest.raises(ValueError, match=r"model\.safetensors: duplicate name 'w'"):
+        checkpoint.load(file)
+
+
+def test_a_newer_file_is_not_hidden_by_an_index(folder):
+    checkpoint.save(folder / "model.safetensors", {"w": W})
+    with pytest.raises(ValueError, match=rf"both {INDEX} and model\.safetensors; pass the one"):
+        checkpoint.load(folder)
+
+
 def test_an_empty_folder(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"holds no \.safetensors file"):
         checkpoint.load(tmp_path)

@@ -56,6 +56,7 @@ def test_whole_blocks_are_not_padded(shape):
         ((64, 64), "e2m1", {"block_size": 16}, "block_size 32 only"),
         ((64, 2, 64), "e2m1", {"axis": (0, 2)}, "last two axes only"),
         ((64, 2, 3), "e2m1", {"axis": 0}, "odd last axis"),
+        ((100000, 8), "e2m1", {}, "mostly padding"),
         ((0, 64), "e2m1", {}, "no empty array"),
     ],
 )

@@ -37,10 +37,15 @@ def test_a_folder_of_weights(run, tmp_path, monkeypatch):
         "zeros": np.zeros((64, 64), np.float32),
     }
     others = {"bias": normal((64,)), "ids": np.ones((4, 4), np.int32), "mask": normal((1, 1, 4, 4))}
+    others |= {
+        "fp8.weight": normal((4, 4), "float8_e4m3fn"),
+        "fp8.weight_scale_inv": normal((2, 2)),
+    }
     save_file(weights | others, tmp_path / "model.safetensors")
     monkeypatch.setattr(job, "_PROGRESS_SECONDS", -1)
     output = run(tmp_path)
     assert "3 weight matrices" in output.out
+    assert "2 integer or FP8 matrices are left out" in output.err
     assert "2 of 3 matrices done" in output.err
     for format, (before, _, after, _, sqnr, *_, backend) in table(output.out).items():
         signal = noise = 0
@@ -54,6 +59,14 @@ def test_a_folder_of_weights(run, tmp_path, monkeypatch):
             "7.0" if format in oracle.FP4 else "13.1",
             "xla",
         )
+
+
+def test_a_mask_does_not_spoil_the_figures(run, tmp_path):
+    tensors = {"exact": np.ones((4, 4), np.float32), "mask": np.full((4, 4), -np.inf, np.float32)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    output = run(tmp_path)
+    assert "'mask' holds NaN or infinity" in output.err
+    assert table(output.out)["e2m1"][4] == "inf"
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,11 @@ def test_against_the_oracle(format, options, dtype, std):
     np.testing.assert_allclose(got[1:], expected[1:], rtol=1e-6)
 
 
-@pytest.mark.parametrize("small", [1.3e-30, 1.3, 1.3e20])
-def test_errors_far_below_the_largest_value(small):
-    x = block([2.0**127, small], jnp.float32)
+@pytest.mark.parametrize(
+    ("large", "small"), [(2.0**127, 1.3e-30), (2.0**127, 1.3), (2.0**127, 1.3e20), (448, 1e-40)]
+)
+def test_errors_far_below_the_largest_value(large, small):
+    x = block([large, small], jnp.float32)
     np.testing.assert_allclose(mx.error_report(x, "e4m3fn"), reference(x, "e4m3fn"), rtol=1e-6)
 
 

@@ -151,7 +151,12 @@ def test_stored_codes_have_no_gradient(format):
     np.testing.assert_array_equal(gradient, 1)
 
 
-def test_fp8_elements_have_no_gradient():
-    q = mx.quantize(normal((32,)), "e4m3fn")
-    with pytest.raises(TypeError, match=r"fake_quantize.*stop_gradient"):
-        jax.grad(lambda q: mx.dequantize(q).sum(), allow_int=True)(q)
+def test_fp8_elements_and_scales_have_no_gradient():
+    q = mx.quantize(normal((2, 32)), "e4m3fn")
+    for function, argument in [
+        (mx.dequantize, q),
+        (lambda q: mx.dequantize(q.mT), q),
+        (lambda scale: mx.dequantize(mx.MXArray(q.data, scale, q.format)), q.scale),
+    ]:
+        with pytest.raises(TypeError, match=r"fake_quantize.*stop_gradient"):
+            jax.vjp(function, argument)

@@ -83,8 +83,7 @@ def _call(scheme: Scheme, x: Array) -> list[Array]:
     axes = scheme.blocks.axes
     before, (length, *after) = x.shape[: axes[0]], x.shape[axes[0] :]
     folded = (math.prod(before), length, *([math.prod(after)] if after else []))
-    form = Form.TILE_OPERATOR if len(axes) == 2 else Form.AXIS_OPERATOR
-    on_device = Task(form, scheme if -1 in axes else scheme.along(-2))
+    on_device = Task.operator(scheme.folded())
     # All results are bytes, since a plugin may not know the FP8, FP4 and E8M0 types.
     y, *scales = (
         jax.ShapeDtypeStruct(shape, jnp.uint8)
@@ -105,7 +104,7 @@ def _call(scheme: Scheme, x: Array) -> list[Array]:
         scale_alg=np.int64(options[0]),
         dst_type_max=np.float64(options[1]),
     )
-    types = Task(form, scheme).result_types(x.shape, x.dtype)
+    types = Task.operator(scheme).result_types(x.shape, x.dtype)
     return [
         result.reshape(shape).view(dtype)
         for result, (shape, dtype) in zip([data, *paired], types, strict=True)

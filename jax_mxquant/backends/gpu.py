@@ -16,6 +16,7 @@ from jax_mxquant.task import Form, Task
 BLOCK = 32
 TILE_BLOCKS = 8  # The kernel's tile is BLOCK rows of this many blocks.
 _TILE_WIDTH = TILE_BLOCKS * BLOCK
+_SMALL = 2**22  # elements, up to which any padding is affordable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,28 +42,22 @@ class GpuKernel:
             return "it takes tiles over the last two axes only"
         if axes[0] < -2 and format.packed and x.shape[-1] % 2:
             return "it takes FP4 with an odd last axis only in blocks over the last two axes"
+        padded = math.prod(_padded_shape(task, _stack_shape(task, x.shape, mapped=0)))
+        if padded > max(4 * x.size, _SMALL):
+            return f"its tiles of {BLOCK} x {_TILE_WIDTH} would be mostly padding"
         return None
 
     def run(self, task: Task, x: Array, seeds: Array | None) -> list[Array]:
         from jax_mxquant.backends import gpu_tiles  # Pallas is slow to import.
 
         stack = _stack_shape(task, x.shape, mapped=0 if seeds is None else seeds.ndim - 1)
-        batch, rows, columns = stack
-        along_rows = task.scheme.blocks.axes == (-1,)
-        # Tiles may overlap at an edge, so only a short block or a small array needs padding.
-        padded = (
-            batch,
-            max(rows, BLOCK) if along_rows else rows + -rows % BLOCK,
-            max(columns + -columns % BLOCK, _TILE_WIDTH),
-        )
+        batch, *_ = padded = _padded_shape(task, stack)
         matrix = _pad(x.reshape(stack), padded).reshape(batch * padded[1], -1, BLOCK)
         row_counters = [
             _pad(each.reshape(stack)[..., 0], padded[:2]).reshape(-1)
             for each in (() if seeds is None else noise.counters(seeds, x.shape))
         ]
-        schemes = [
-            scheme if -1 in scheme.blocks.axes else scheme.along(-2) for scheme in task.schemes
-        ]
+        schemes = [scheme.folded() for scheme in task.schemes]
         fake = task.form is Form.FAKE
         outputs = gpu_tiles.quantize(
             matrix, row_counters, schemes, fake=fake, native=self.native, interpret=self.interpret
@@ -97,6 +92,13 @@ def _stack_shape(task: Task, shape: Shape, mapped: int) -> tuple[int, int, int]:
     if columns < _TILE_WIDTH and columns % BLOCK == math.prod(shape[mapped:]) % _TILE_WIDTH == 0:
         columns = _TILE_WIDTH
     return 1, math.prod(shape) // columns, columns
+
+
+def _padded_shape(task: Task, stack: Shape) -> Shape:
+    """Tiles may overlap at an edge, so only a short block or a small matrix needs padding."""
+    batch, rows, columns = stack
+    rows = max(rows, BLOCK) if task.scheme.blocks.axes == (-1,) else rows + -rows % BLOCK
+    return batch, rows, max(columns + -columns % BLOCK, _TILE_WIDTH)
 
 
 def _pad(x: Array, shape: Shape) -> Array:

@@ -42,6 +42,7 @@ _DTYPES = {
     "F6_E3M2": "float6_e3m2fn",
 }
 _PACKED_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
+_LONGEST_HEADER = 10**8  # the format's own limit
 _ALIGNMENT = 64  # JAX takes over a host buffer with this alignment, instead of copying it.
 
 
@@ -77,12 +78,24 @@ class Tensor(NamedTuple):
 def scan(path: Path) -> dict[str, Tensor]:
     """The tensors of a file, a folder or an index. Only headers are read."""
     if path.is_dir():
-        indexes = _visible(path, "*.safetensors.index.json")
-        if len(indexes) > 1:
-            names = ", ".join(index.name for index in indexes)
-            raise ValueError(f"{path} holds several indexes ({names}); pass the one to load")
-        return _scan_index(indexes[0]) if indexes else _merge(_shards_in(path))
+        return _scan_folder(path)
     return _scan_index(path) if path.suffix.lower() == ".json" else _scan_file(path)
+
+
+def _scan_folder(folder: Path) -> dict[str, Tensor]:
+    indexes = _visible(folder, "*.safetensors.index.json")
+    if not indexes:
+        return _merge(_shards_in(folder))
+    tensors, rivals = _scan_index(indexes[0]), indexes[1:]
+    # A file saved under the model's own name may be newer than the shards beside it.
+    single = folder / indexes[0].name.removesuffix(".index.json")
+    if single.exists() and all(tensor.file != single for tensor in tensors.values()):
+        rivals.append(single)
+    if rivals:
+        raise ValueError(
+            f"{folder} holds both {indexes[0].name} and {rivals[0].name}; pass the one to load"
+        )
+    return tensors
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
@@ -149,8 +162,22 @@ def _require_content(file: Path) -> None:
             raise ValueError(f"{file} is a Git LFS pointer, not the data; run `git lfs pull`")
 
 
+def _require_unique_names(file: Path) -> None:
+    """The library keeps the last of two tensors with one name. Other faults are left to it."""
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        header = stream.read(length) if length <= _LONGEST_HEADER else b""
+    try:
+        json.loads(header, object_pairs_hook=_without_duplicates)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        pass
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+
+
 def _scan_file(file: Path) -> dict[str, Tensor]:
     _require_content(file)
+    _require_unique_names(file)
     tensors = {}
     try:
         with safetensors.safe_open(file, "numpy") as header:

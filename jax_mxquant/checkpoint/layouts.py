@@ -67,7 +67,8 @@ class Entry(NamedTuple):
             files = " and ".join(sorted({str(self.elements.file), str(self.scales.file)}))
             raise ValueError(
                 f"{files}: the scales of {self.name!r}, of shape {shape}, do not fit its "
-                f"{self.spelling.format} elements, of shape {self.elements.shape}, in blocks of 32"
+                f"{self.spelling.format} elements, of shape {self.elements.shape}, in blocks of "
+                "32. To load the rest, leave it out with `select`"
             )
         stored = self.spelling._replace(axis_per_block=False).elements_shape(shape)
         leaves = self.elements.read().reshape(stored), self.scales.read().view(np.uint8)
