@@ -1,6 +1,7 @@
 """What quantizing costs an array."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +17,9 @@ from jax_mxquant.scheme import Scheme
 from jax_mxquant.task import Form, Task
 
 _DB_PER_DOUBLING = 20 * math.log10(2)
-# Squares span twice the range of float32. Errors are summed under three gains, powers of two, and
-# the first under which the largest error is at least _SMALLEST_SUMMED is used.
-_GAINS = (-84, 0, 84)
-_SMALLEST_SUMMED = 2.0**-42
-_RUN = 256  # Partial sums are this short, so that float32 adds them accurately.
+# Elements are summed as integers, in runs, since only integer reductions vectorize on the CPU.
+_RUN = 256
+_FRACTION_BITS = 20  # of a square below 4, so that a run's sum fits in int32
 
 
 class ErrorReport(NamedTuple):
@@ -88,48 +87,58 @@ def _report(task: Task, backend: str | None, x: Array, key: Array | None) -> Err
 
 
 def _compare(scheme: Scheme, x: Array, restored: Array, scale: Array) -> ErrorReport:
-    format = scheme.format
     before, after = codec.float32_bits(x), codec.float32_bits(restored)
 
     def over(bits: Array, scale: Array) -> Array:
-        return codec.divide(bits, scale, format).view(jnp.float32)
+        return codec.divide(bits, scale, scheme.format).view(jnp.float32)
 
     scales = layout.repeat(scale, scheme.blocks, x.shape).astype(jnp.int32)
+    clipped = (over(before, scales) > scheme.format.largest) & (scales != NAN_SCALE)
+    flushed = (before & codec.MAGNITUDE != 0) & (after & codec.MAGNITUDE == 0)
     top = scale.max(initial=0).astype(jnp.int32)
     # Lifted as high as is safe, errors stay clear of the subnormals, which the CPU would flush.
     lift = jnp.clip(top - 100, 0, codec.BIAS)
-    error = jnp.abs(over(before, lift) - over(after, lift))
-    largest, signal, clipped, flushed, *noises = _max_and_sums(
-        error,
-        jnp.square(over(before, top)),
-        (over(before, scales) > format.largest) & (scales != NAN_SCALE),
-        (before & codec.MAGNITUDE != 0) & (after & codec.MAGNITUDE == 0),
-        *(jnp.square(error * 2.0**gain) for gain in _GAINS),
-    )
+    signal = over(before, lift)
+    error = jnp.abs(signal - over(after, lift))
+    runs = layout.in_runs(_summarize, [signal, error, clipped, flushed], -1, _RUN)
+    signal_peaks, error_peaks, signal_sums, error_sums, *counts = runs
 
-    noise_db = 10 * jnp.log10(noises[-1]) - _GAINS[-1] * _DB_PER_DOUBLING
-    for gain, noise in zip(_GAINS[-2::-1], noises[-2::-1], strict=True):
-        summed_db = 10 * jnp.log10(noise) - gain * _DB_PER_DOUBLING
-        noise_db = jnp.where(largest * 2.0**gain >= _SMALLEST_SUMMED, summed_db, noise_db)
-    signal_db = 10 * jnp.log10(signal) + (top - lift).astype(jnp.float32) * _DB_PER_DOUBLING
-    sqnr_db = jnp.where(largest == 0, jnp.inf, signal_db - noise_db)
-    max_error = codec.multiply(largest, lift, np.dtype(np.float32)).view(jnp.float32)
+    largest = error_peaks.max(initial=0)
+    sqnr_db = _decibels(signal_peaks, signal_sums) - _decibels(error_peaks, error_sums)
+    max_error = codec.multiply(largest.view(jnp.float32), lift, np.dtype(np.float32))
     size = jnp.maximum(jnp.asarray(x.size, jnp.float32), 1)
-    sqnr_db, max_error = (
-        jnp.where(top == NAN_SCALE, jnp.nan, each) for each in (sqnr_db, max_error)
+    return ErrorReport(
+        jnp.where(top == NAN_SCALE, jnp.nan, jnp.where(largest == 0, jnp.inf, sqnr_db)),
+        jnp.where(top == NAN_SCALE, jnp.nan, max_error.view(jnp.float32)),
+        *(count.sum(dtype=jnp.float32) / size for count in counts),
     )
-    return ErrorReport(sqnr_db, max_error, clipped / size, flushed / size)
 
 
-def _max_and_sums(*terms: Array) -> list[Array]:
-    """The maximum of the first and the sums of the others, in one loop that stores no term."""
+def _summarize(signal: Array, error: Array, clipped: Array, flushed: Array) -> list[Array]:
+    """For each run: the bits of two peaks, two sums of squares relative to them, and two counts."""
+    peaks = _reduce(lax.max, [signal.view(jnp.int32), error.view(jnp.int32)])
+    squares = []
+    for values, peak in zip((signal, error), peaks, strict=True):
+        # Squares span twice the range of float32, so the run's peak is first brought into [1, 2).
+        shift = (_exponent(peak)[..., None] - codec.BIAS) << codec.MANTISSA_BITS
+        relative = (jnp.maximum(values.view(jnp.int32), shift) - shift).view(jnp.float32)
+        squares.append(jnp.square(relative) * 2**_FRACTION_BITS + 0.5)
+    terms = [term.astype(jnp.int32) for term in (*squares, clipped, flushed)]
+    return [*peaks, *_reduce(lax.add, terms)]
 
-    def combine(left: list[Array], right: list[Array]) -> list[Array]:
-        return [lax.max(left[0], right[0]), *map(lax.add, left[1:], right[1:])]
 
-    def reduce_runs(*runs: Array) -> list[Array]:
-        return lax.reduce(list(runs), [np.float32(0)] * len(runs), combine, [runs[0].ndim - 1])
+def _reduce(operation: Callable[[Array, Array], Array], terms: list[Array]) -> list[Array]:
+    """Reduces the last axis of all terms in one loop, which stores none of them."""
+    zeros, axis = [np.int32(0)] * len(terms), terms[0].ndim - 1
+    return lax.reduce(terms, zeros, lambda left, right: list(map(operation, left, right)), [axis])
 
-    floats = [term.astype(jnp.float32) for term in terms]
-    largest, *sums = layout.in_runs(reduce_runs, floats, -1, _RUN)
-    return [largest.max(initial=0), *(each.sum() for each in sums)]
+
+def _exponent(bits: Array) -> Array:
+    return bits >> codec.MANTISSA_BITS
+
+
+def _decibels(peaks: Array, sums: Array) -> Array:
+    """The total power of the runs, but for a constant."""
+    top = _exponent(peaks.max(initial=0))
+    total = jnp.ldexp(sums.astype(jnp.float32), 2 * (_exponent(peaks) - top)).sum()
+    return 10 * jnp.log10(total) + top.astype(jnp.float32) * _DB_PER_DOUBLING
