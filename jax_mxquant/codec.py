@@ -39,9 +39,14 @@ def _constant(number: float, dtype: DTypeLike = np.float32) -> int:
     return int(np.array(number, dtype).view(_unsigned(dtype)))
 
 
-def _power_of_two(exponent: Array, native: bool = False) -> Array:
-    """2^exponent. Below the normal range it is 0, or natively 2^-127."""
-    return _float(jnp.maximum((exponent + BIAS) << MANTISSA_BITS, BINADE // 2 if native else 0))
+def _power_of_two(exponent: Array, least: int | None = None) -> Array:
+    """2^exponent. Where that may lie below the normal range, `least` has the bits to use."""
+    bits = (exponent + BIAS) << MANTISSA_BITS
+    return _float(bits if least is None else jnp.maximum(bits, least))
+
+
+def _native_inverse(scale: Array) -> Array:
+    return _power_of_two(BIAS - scale, least=_constant(2.0**-BIAS))
 
 
 def magnitude_bits(x: Array) -> Array:
@@ -80,14 +85,14 @@ def divide(bits: Array, scale: Array, format: Format, native: bool = False) -> A
     """|x| over the scale: exact, unless it is far below every element."""
     magnitude = bits & MAGNITUDE
     if native:
-        return _bits(_float(magnitude) * _power_of_two(BIAS - scale, native))
+        return _bits(_float(magnitude) * _native_inverse(scale))
     if format.max_exponent < 2:  # Only here can the scale be 2^127, whose inverse is subnormal.
         half = (BIAS - scale) >> 1
         normal = _float(magnitude) * _power_of_two(half) * _power_of_two(BIAS - scale - half)
     else:
         normal = _float(magnitude) * _power_of_two(BIAS - scale)
     # Read as an integer, a subnormal counts units of 2^-149. Any other number reads too low.
-    subnormal = magnitude.astype(jnp.float32) * _power_of_two(BIAS - scale - 149)
+    subnormal = magnitude.astype(jnp.float32) * _power_of_two(BIAS - scale - 149, least=0)
     return jnp.maximum(_bits(normal), _bits(subnormal))
 
 
@@ -96,13 +101,16 @@ def _round(
 ) -> tuple[Array, Array]:
     """Returns (anchor + rounded |element|, anchor).
 
-    The anchor is the power of two whose last bit is worth one step of the format, so float32
-    addition does the rounding, to nearest even, and leaves a count of steps in the low bits.
+    The anchor's last bit is worth one step of the format. So float32 addition does the rounding,
+    to nearest even, and leaves a count of steps in the low bits.
     """
     format = scheme.format
+    shift = MANTISSA_BITS - format.mantissa_bits
     exact = jnp.minimum(divide(bits, scale, format, native), _constant(format.largest))
     binade = jnp.maximum(exact & INFINITY, _constant(2.0**format.min_exponent))
-    anchor = binade + (MANTISSA_BITS - format.mantissa_bits) * BINADE
+    # The count starts at an even number that cancels the exponent's bias in `encode`, for free.
+    start = -(_constant(2.0 ** (format.min_exponent + shift)) >> shift) % 256
+    anchor = binade + (shift * BINADE + start)
     if scheme.round_mode == "round":
         exact |= 1  # lifts a tie, and nothing else, over the midpoint
     total = _bits(_float(exact) + _float(anchor))
@@ -112,7 +120,7 @@ def _round(
         up, down = (bits < 0) & (exact > _bits(nearest)), (bits >= 0) & (exact < _bits(nearest))
     elif noise is not None:
         # Leave the nearest element with a chance equal to the distance from it, in steps.
-        draw = noise * _float(anchor - MANTISSA_BITS * BINADE)
+        draw = noise * _float(binade - format.mantissa_bits * BINADE)
         up, down = _float(exact) - nearest > draw, nearest - _float(exact) > draw
     else:
         return total, anchor
@@ -121,7 +129,7 @@ def _round(
 
 def _cast(bits: Array, scale: Array, format: Format) -> Array:
     """Rounds to nearest with the hardware's FP8 cast."""
-    exact = _float(bits) * _power_of_two(BIAS - scale, native=True)
+    exact = _float(bits) * _native_inverse(scale)
     clamped = jnp.minimum(jnp.maximum(exact, -format.largest), format.largest)
     element = jnp.where(scale == NAN_SCALE, 0, clamped).astype(format.storage)
     return lax.bitcast_convert_type(element, jnp.uint8)
@@ -135,9 +143,7 @@ def encode(
     if native and format.bits == 8 and scheme.round_mode == "rint":
         return _cast(bits, scale, format)
     total, anchor = _round(bits, scale, noise, scheme, native)
-    shift = MANTISSA_BITS - format.mantissa_bits
-    first_anchor = _constant(2.0 ** (format.min_exponent + shift))
-    code = total + (anchor >> shift) - (first_anchor >> shift)
+    code = total + (anchor >> (MANTISSA_BITS - format.mantissa_bits))
     sign = (bits >> (32 - format.bits)) & (1 << (format.bits - 1))
     return jnp.where(scale == NAN_SCALE, 0, code | sign)
 
@@ -156,12 +162,14 @@ def multiply(element: Array, scale: Array, dtype: np.dtype) -> Array:
     return jnp.where(_bits(element) < smallest_normal, subnormal, finite)
 
 
-def _finish(magnitude: Array, sign: Array, is_nan: Array, dtype: np.dtype) -> Array:
+def _finish(magnitude: Array, sign: Array, scale: Array, is_nan: Array, dtype: np.dtype) -> Array:
     """A `dtype` number from the bits of its magnitude, and a sign of 0 or 1."""
     unsigned = _unsigned(dtype)
     bits = jnp.where(is_nan, _constant(np.nan, dtype), magnitude.astype(unsigned))
-    # The sign must come last. LLVM makes a final select one of floats, and does it lane by lane.
-    return lax.bitcast_convert_type(bits | sign.astype(unsigned) << 8 * dtype.itemsize - 1, dtype)
+    # A NaN block is positive. That is not a select, and the sign comes last, because LLVM makes a
+    # final select one of floats, and then does it lane by lane.
+    sign = sign.astype(unsigned) & ~((scale.astype(unsigned) + 1) >> 8)
+    return lax.bitcast_convert_type(bits | sign << 8 * dtype.itemsize - 1, dtype)
 
 
 def decode(codes: Array, scale: Array, format: Format, dtype: np.dtype) -> Array:
@@ -181,7 +189,7 @@ def decode(codes: Array, scale: Array, format: Format, dtype: np.dtype) -> Array
         is_nan |= code >= first_special + format.has_infinity
         if format.has_infinity:
             magnitude = jnp.where(code == first_special, _constant(np.inf, dtype), magnitude)
-    return _finish(magnitude, codes >> (format.bits - 1), is_nan, dtype)
+    return _finish(magnitude, codes >> (format.bits - 1), scale, is_nan, dtype)
 
 
 def round_trip(
@@ -196,6 +204,4 @@ def round_trip(
     """What `decode` would make of `encode`, without the codes in between."""
     total, anchor = _round(bits, scale, noise, scheme, native)
     magnitude = multiply(_float(total) - _float(anchor), scale, dtype)
-    # A NaN block has positive codes. As a select, this would merge with that of `_finish`.
-    sign = (bits >> 31) & (1 - ((scale + 1) >> 8))
-    return _finish(magnitude, sign, scale == NAN_SCALE, dtype)
+    return _finish(magnitude, (bits >> 31) & 1, scale, scale == NAN_SCALE, dtype)
