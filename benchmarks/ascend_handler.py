@@ -1,0 +1,56 @@
+"""What the Ascend handler adds to an empty custom call, on the CPU with an idle double of CANN."""
+
+import ctypes
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from timing import best_times, machine
+
+import jax_mxquant as mx
+from jax_mxquant.backends import ascend
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from ascend import double
+
+EMPTY_HANDLER = """
+#include "xla/ffi/api/ffi.h"
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Empty, [](auto...) { return xla::ffi::Error::Success(); },
+    xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+"""
+CALLS = 200  # in one program, so that its dispatch does not count
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        double.build(folder, "-O3")
+        double.install(folder).set(idle=1)
+        (folder / "empty.cc").write_text(EMPTY_HANDLER)
+        double.compile_library(folder / "empty.so", [folder / "empty.cc"], "-O3")
+        empty = ctypes.CDLL(str(folder / "empty.so")).Empty
+        jax.ffi.register_ffi_target("empty", jax.ffi.pycapsule(empty))
+
+        print(f"{machine()}, microseconds a call")
+        x = jnp.ones((CALLS, 32, 64), jnp.bfloat16)
+        for operator in mx.dynamic_block_mx_quant, mx.dynamic_mx_quant:
+            call = partial(operator, dst_type="e2m1", backend="double")
+            real = jax.jit(partial(jax.lax.map, call)).lower(x).compile()
+            jax.clear_caches()
+            with mock.patch.object(ascend, "TARGET", "empty"):  # Nothing else differs.
+                idle = jax.jit(partial(jax.lax.map, call)).lower(x).compile()
+            jax.clear_caches()
+            assert '"empty"' in idle.as_text()
+            assert ascend.TARGET in real.as_text()
+            times = best_times([partial(real, x), partial(idle, x)], rounds=20)
+            handler, baseline = (1e6 * each / CALLS for each in times)
+            added = handler - baseline
+            print(f"{operator.__name__:24}empty call {baseline:.2f}, the handler adds {added:.2f}")
+
+
+if __name__ == "__main__":
+    main()
