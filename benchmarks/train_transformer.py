@@ -21,8 +21,31 @@ from flax import linen as nn
 import jax_mxquant as mx
 
 RECIPES = {"bfloat16": None, "MXFP8": mx.MXFP8, "MXFP4": mx.MXFP4}
+
+
+def with_scale_rule(rule: str) -> mx.Recipe:
+    """MXFP4 with another scale rule for the operands that are rounded to nearest."""
+    x, w = (mx.Quantizer("e2m1", scale_rule=rule, tiles=tiles) for tiles in (False, True))
+    g = mx.MXFP4.input_gradient.lhs
+    return mx.Recipe(mx.Product(x, w), mx.Product(g, w), mx.Product(x, g, hadamard=True))
+
+
+VARIANTS = {
+    "even": with_scale_rule("even"),
+    "rceil": with_scale_rule("rceil"),
+    "forward": mx.Recipe(mx.MXFP4.forward),
+    "backward": dataclasses.replace(mx.MXFP4, forward=mx.Product()),
+}
 WIDTH, DEPTH, HEADS, CONTEXT, BATCH = 128, 2, 4, 64, 16
 EVALUATIONS = 10
+
+
+def rotary(x: jax.Array) -> jax.Array:
+    """Turns each pair of a head's features by an angle that grows with the position."""
+    a, b = jnp.split(x, 2, -1)
+    angle = np.arange(CONTEXT)[None, :, None, None] * 100.0 ** -np.linspace(0, 1, a.shape[-1])
+    cos, sin = np.cos(angle), np.sin(angle)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
 
 
 class Transformer(nn.Module):
@@ -36,11 +59,11 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = nn.Embed(256, WIDTH)(tokens) + nn.Embed(CONTEXT, WIDTH)(jnp.arange(CONTEXT)[None])
+        x = nn.Embed(256, WIDTH, embedding_init=nn.initializers.normal(1))(tokens)
         for _ in range(DEPTH):
             heads = self.dense(nn.LayerNorm()(x), 3 * WIDTH).reshape(*tokens.shape, 3 * HEADS, -1)
             q, k, v = jnp.split(heads.astype(jnp.float32), 3, axis=2)
-            attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+            attended = jax.nn.dot_product_attention(rotary(q), rotary(k), v, is_causal=True)
             x += self.dense(attended.reshape(x.shape), WIDTH)
             x += self.dense(nn.relu(self.dense(nn.LayerNorm()(x), 4 * WIDTH)), WIDTH)
         # As is usual, embeddings, attention scores and the output layer are not quantized.
@@ -126,12 +149,13 @@ def plot(runs: dict[str, list[Run]]) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2400)
+    parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--seeds", type=int, default=1, help="how many seeds to train from")
+    parser.add_argument("--variants", action="store_true", help="also train variants of MXFP4")
     parser.add_argument("--plot", default="training.png", metavar="PNG")
     options = parser.parse_args()
     runs = {}
-    for name, recipe in RECIPES.items():
+    for name, recipe in (RECIPES | VARIANTS if options.variants else RECIPES).items():
         trainer = Trainer(recipe, options.steps)
 
         def report(step: int, loss: float, name: str = name) -> None:

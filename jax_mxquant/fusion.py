@@ -18,6 +18,5 @@ def boundary(x: Array) -> Array:
 def _idle_loop(x: Array) -> Array:
     """Older XLA fuses across a barrier, but not across a loop, even one that never runs."""
     never = lax.optimization_barrier(jnp.array(False))
-    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))[
-        1
-    ]
+    _, x = lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))
+    return x
