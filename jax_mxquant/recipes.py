@@ -74,7 +74,7 @@ class Recipe:
 _E4M3 = Product(Quantizer("e4m3fn"), Quantizer("e4m3fn"))
 MXFP8 = Recipe(forward=_E4M3, input_gradient=_E4M3, weight_gradient=_E4M3)
 
-# With so few elements, a finer scale is worth more than never saturating: see docs/training.md.
+# Of the scale rules, "floor" trains slightly best here: see docs/training.md.
 _FP4_INPUT = Quantizer("e2m1", scale_rule="floor")
 _FP4_WEIGHT = Quantizer("e2m1", scale_rule="floor", tiles=True)
 # Stochastic rounding is unbiased only where nothing saturates, which "rceil" ensures.
