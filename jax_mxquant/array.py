@@ -57,10 +57,7 @@ class MXArray:
         shape: Sequence[int] | None = None,
     ) -> None:
         element = as_format(format)
-        self._data = _as_leaf("data", data, element.storage, element.storage)
-        self._scale_bytes = _as_leaf(
-            "scale", scale, np.dtype(jnp.float8_e8m0fnu), np.dtype("uint8")
-        )
+        self._data, self._scale_bytes = _as_leaves("data", data, scale, element)
         stored = self._data.shape
         arguments.require_rank(len(stored), 1, "data")
         if shape is not None and (
@@ -90,8 +87,7 @@ class MXArray:
     ) -> "MXArray":
         """Wraps an operator's output: `mxscale`, `scale1` (axis -1) or `scale2` (axis -2)."""
         element = as_format(format)
-        data = _as_leaf("y", y, element.storage, element.storage)
-        paired = _as_leaf("scale", scale, np.dtype(jnp.float8_e8m0fnu), np.dtype("uint8"))
+        data, paired = _as_leaves("y", y, scale, element)
         axis = arguments.as_axis(axis, data.ndim)
         blocks = arguments.as_blocks(axis, block_size, data.ndim)
         shape = _logical_shape(data.shape, element, spare_nibble=False)
@@ -155,11 +151,16 @@ class MXArray:
         """The same values with the last two axes swapped."""
         return _transpose(self)
 
+    @property
+    def _leading_axes(self) -> int:
+        """How many axes come before the blocked ones."""
+        return self.ndim + self._encoding.blocks.axes[0]
+
     def __getitem__(self, index: Any) -> "MXArray":
         """Indexes the axes before the blocked ones."""
         data, scale, encoding = parts(self)
         items = index if isinstance(index, tuple) else (index,)
-        leading = self.ndim + encoding.blocks.axes[0]
+        leading = self._leading_axes
         axis = 0
         for item in items:
             is_mask = item is not None and np.dtype(getattr(item, "dtype", type(item))) == bool
@@ -175,7 +176,7 @@ class MXArray:
         return assemble(data[index], scale[index], encoding)
 
     def __iter__(self) -> Iterator["MXArray"]:
-        if self.ndim + self._encoding.blocks.axes[0] < 1:
+        if self._leading_axes < 1:
             raise TypeError(f"{self!r} has no axis before the blocked ones to iterate over")
         return (self[index] for index in range(self.shape[0]))
 
@@ -250,6 +251,13 @@ def _is_out_of_range(index: int, length: int) -> bool:
 
 def _logical_shape(stored: Shape, format: Format, spare_nibble: bool) -> Shape:
     return (*stored[:-1], 2 * stored[-1] - spare_nibble) if format.packed else tuple(stored)
+
+
+def _as_leaves(data_argument: str, data: Any, scale: Any, format: Format) -> tuple[Array, Array]:
+    return (
+        _as_leaf(data_argument, data, format.storage, format.storage),
+        _as_leaf("scale", scale, np.dtype(jnp.float8_e8m0fnu), np.dtype(np.uint8)),
+    )
 
 
 def _as_leaf(argument: str, value: Any, dtype: np.dtype, leaf_dtype: np.dtype) -> Array:
