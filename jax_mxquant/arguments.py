@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, wraps
 from numbers import Integral, Real
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +20,22 @@ Axis: TypeAlias = int | Sequence[int]
 Input: TypeAlias = ArrayLike | Sequence[Any]
 
 _FLOAT_DTYPES = frozenset(FLOAT_DTYPES)
-_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-def remembered(check: Callable[_P, _T]) -> Callable[_P, _T]:
+def remembered(check: Callable[..., _T]) -> Callable[..., _T]:
     """Checks each set of options once, so that an eager call costs little more than dispatch."""
-    cached: Any = lru_cache(maxsize=1024, typed=True)(check)
+    cached: Any = lru_cache(maxsize=1024, typed=True)(lambda _, *args: check(*args))
 
     @wraps(check)
-    def lookup(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def lookup(*args: Any) -> _T:
+        # (False, 1.0) equals (0, 1), and `typed` does not look inside a tuple.
+        inner_types = tuple([type(item) for arg in args if type(arg) is tuple for item in arg])
         try:
-            return cached(*args, **kwargs)
+            return cached(inner_types, *args)
         except TypeError:  # An option such as a list of axes cannot be hashed.
             pass
-        return check(*args, **kwargs)
+        return check(*args)
 
     return lookup
 

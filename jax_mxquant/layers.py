@@ -73,9 +73,11 @@ def _forward_saving(
     layer: Layer, lhs: CustomVJPPrimal, rhs: CustomVJPPrimal, key: CustomVJPPrimal | None
 ) -> tuple[Array, dict[str, Any]]:
     primals = lhs.value, rhs.value, key and key.value
-    # A product that nobody asked for must not run, since it might need a key.
+    # A product that nobody asked for must not run, since it might need a key. Before jax 0.12,
+    # calls that share a trace also share one tree of residuals, so a shape has to tell.
     wanted = {"input_gradient": lhs.perturbed, "weight_gradient": rhs.perturbed}
-    return _forward(layer, *primals), {name: primals for name in wanted if wanted[name]}
+    flags = {name: jnp.zeros((0, int(wanted[name]))) for name in wanted}
+    return _forward(layer, *primals), {"primals": primals, **flags}
 
 
 def _backward(
@@ -87,13 +89,12 @@ def _backward(
     first, second = len(left.batch), len(left.batch) + len(left.kept)
     out = Axes(*map(tuple, (range(first), range(first, second), range(second, gradient.ndim))))
     lhs_gradient = rhs_gradient = None
-    if "input_gradient" in saved:
-        lhs, rhs, key = saved["input_gradient"]
+    lhs, rhs, key = saved["primals"]
+    if saved["input_gradient"].shape[1]:
         operands = (gradient, out), (rhs, right.transposed())
         order = (*left.batch, *left.kept, *ordered(left.summed, by=right.summed))
         lhs_gradient = _gradient(layer, "input_gradient", operands, key, lhs, order)
-    if "weight_gradient" in saved:
-        lhs, rhs, key = saved["weight_gradient"]
+    if saved["weight_gradient"].shape[1]:
         operands = (lhs, left.transposed()), (gradient, out.transposed())
         order = (*right.batch, *ordered(right.summed, by=left.summed), *right.kept)
         rhs_gradient = _gradient(layer, "weight_gradient", operands, key, rhs, order)
@@ -117,10 +118,7 @@ def _gradient(
     order: Sequence[int],
 ) -> Array:
     """A product whose axes are `order` of the primal's, in the primal's type."""
-    like, out_sharding = jax.typeof(primal).sharding, None
-    mesh = jax.typeof(operands[0][0]).sharding.mesh
-    if mesh.explicit_axes:
-        out_sharding = NamedSharding(mesh, PartitionSpec(*(like.spec[axis] for axis in order)))
+    out_sharding = sharding.of_gradient(jax.typeof(primal), order, jax.typeof(operands[0][0]))
     result = _product(layer, name, operands, key, out_sharding)
     return result.transpose(ordered(range(len(order)), by=order)).astype(primal.dtype)
 
@@ -149,12 +147,22 @@ def _product(
                 x = x.astype(dtype)
         arrays.append(x)
         summed.append(axes.summed)
-    common = jnp.promote_types(arrays[0].dtype, arrays[1].dtype)
-    lhs, rhs = (x.astype(common) for x in arrays)
     dimensions = (summed[0], summed[1]), (operands[0][1].batch, operands[1][1].batch)
-    return lax.dot_general(
+
+    # The CPU lacks some 16-bit products before jax 0.12, and those that it has are slower.
+    on_cpu = jax.default_backend() == "cpu"
+    common = jnp.float32 if on_cpu else jnp.promote_types(arrays[0].dtype, arrays[1].dtype)
+    lhs, rhs = (x.astype(common) for x in arrays)
+    if getattr(out_sharding, "spec", PartitionSpec()).unreduced:
+        # jax 0.11 labels an unreduced result with the last reduction before it, so that is a sum.
+        lhs, rhs = lhs[None].sum(0), rhs[None].sum(0)
+    result = lax.dot_general(
         lhs, rhs, dimensions, layer.precision, jnp.float32, out_sharding=out_sharding
     )
+    if product.hadamard:  # With a constant of another type, an unreduced result is refused.
+        for _ in range(hadamard.GAIN.bit_length() - 1):
+            result += result
+    return result
 
 
 def _quantize(x: Array, axes: Axes, quantizer: Quantizer, key: Array | None, role: str) -> Array:

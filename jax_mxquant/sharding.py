@@ -17,10 +17,16 @@ from jax.typing import DTypeLike
 from jax_mxquant.scheme import Shape
 
 
+def entries(x: ShapedArray) -> list[Any]:
+    """The mesh axes over which each axis of x is cut."""
+    spec = x.sharding.spec
+    return list(spec.partitions if hasattr(spec, "partitions") else spec)
+
+
 def _cut_whole(like: ShapedArray, granules: Sequence[int], shape: Shape) -> NamedSharding:
     """The sharding of `like`, less the axes on which `shape` would not be cut at granules."""
     mesh, spec = like.sharding.mesh, []
-    for entry, length, granule in zip(like.sharding.spec, shape, granules, strict=False):
+    for entry, length, granule in zip(entries(like), shape, granules, strict=False):
         names = (entry,) if isinstance(entry, str) else entry or ()
         shards = math.prod(mesh.shape[name] for name in names)
         spec.append(entry if shards == 1 or length % (shards * granule) == 0 else None)
@@ -34,6 +40,26 @@ def result_type(like: ShapedArray, shape: Shape, dtype: DTypeLike) -> ShapedArra
     return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
 
+def of_gradient(primal: ShapedArray, order: Sequence[int], out: ShapedArray) -> Any:
+    """The sharding of a gradient whose axes are `order` of the primal's, on an explicit mesh."""
+    mesh, axes = out.sharding.mesh, entries(primal)
+    if not mesh.explicit_axes:
+        return None
+    spec = jax.P(*(axes[axis] for axis in order), unreduced=primal.sharding.spec.reduced)
+    return NamedSharding(mesh, spec)
+
+
+def _without_reduced(x: Array) -> Array:
+    """`P(reduced=...)` only says what the gradient will be, and few operations accept it."""
+    like = jax.typeof(x)
+    mesh, manual = like.sharding.mesh, getattr(like, "manual_axis_type", like.sharding.spec)
+    if names := manual.reduced & set(mesh.manual_axes):
+        x = lax.pcast(x, tuple(sorted(names)), to="varying")
+    if like.sharding.spec.reduced - names:
+        return jax.sharding.reshard(x, NamedSharding(mesh, jax.P(*entries(like))))
+    return x
+
+
 def shard_shape(x: ShapedArray, granules: Sequence[int]) -> Shape:
     """The shape that `shard_by_shard` hands to its function."""
     if not x.sharding.mesh.explicit_axes:
@@ -45,13 +71,13 @@ def automatically(function: Callable[..., Any], results: Any, *operands: Array) 
     """Calls `function`, and leaves it to XLA to arrive at the shardings of the types `results`."""
     mesh = jax.typeof(operands[0]).sharding.mesh
     if not mesh.explicit_axes:
-        return function(*operands)
+        return function(*map(_without_reduced, operands))
     shardings = jax.tree.map(lambda result: result.sharding, results)
     with jax.sharding.use_abstract_mesh(mesh):
         automatic = jax.sharding.auto_axes(
             function, axes=mesh.explicit_axes, out_sharding=shardings
         )
-        return automatic(*operands)
+        return automatic(*map(_without_reduced, operands))
 
 
 def shard_by_shard(
@@ -65,6 +91,7 @@ def shard_by_shard(
 
     An axis whose shards do not hold whole granules is gathered first.
     """
+    x = _without_reduced(x)
     like = jax.typeof(x)
     mesh = like.sharding.mesh
     if not mesh.explicit_axes:

@@ -242,3 +242,37 @@ X = np.ones((2, 3), np.float32)
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("recipe", [mx.MXFP8, mx.Recipe()], ids=["mxfp8", "plain"])
+def test_batched_sixteen_bit_gradients(dtype, recipe):
+    v, p = normal((2, 32, 4, 16), dtype), normal((2, 4, 32, 32), dtype, 1)
+    g = normal((2, 32, 4, 16), dtype, 2)
+
+    def attend(v, p):
+        out = mx.dot_general(v, p, (((1,), (3,)), ((0, 2), (0, 1))), recipe=recipe)
+        return out.transpose(0, 3, 1, 2)
+
+    out, *gradients = reference(v, p, g.transpose(0, 2, 3, 1), "bkhd bhqk bhdq k", recipe)
+    got = jax.jit(partial(products, attend))(v, p, g)
+    assert_close(got, [out.transpose(0, 3, 1, 2), *gradients], float(jnp.finfo(dtype).eps) / 2)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("exponent", [126, -110])
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_rotation_holds_over_the_whole_range(dtype, exponent, side):
+    """A power of two that moves from one operand to the other leaves their product as it is."""
+    operands = [np.tile(hadamard.MATRIX[:, 3:4] * 1.5, (2, 1)), normal((64, 1), std=0.01)]
+    operands = [each.astype(dtype) for each in operands]
+    recipe = mx.Recipe(mx.Product(Q("e2m1"), Q("e2m1"), hadamard=True))
+
+    def product(a, b):
+        a, b = (b, a) if side else (a, b)
+        return oracle.float64(mx.dot_general(a.T, b, MATRICES, None, jnp.float32, recipe=recipe))
+
+    shift = exponent // 2
+    moved = [each * dtype(2.0**e) for each, e in zip(operands, (exponent, -shift), strict=True)]
+    np.testing.assert_array_equal(product(*moved), product(*operands) * 2.0 ** (exponent - shift))
+    assert product(*operands)

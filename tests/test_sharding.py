@@ -191,3 +191,28 @@ def test_batched_matmul_on_an_explicit_mesh():
     with jax.set_mesh(make_mesh("explicit")):
         got = mx.matmul(jax.device_put(x, P("a")), w)
     np.testing.assert_allclose(got, mx.matmul(x, w), atol=1e-5)
+
+
+@pytest.mark.parametrize("recipe", [mx.MXFP8, mx.MXFP4], ids=["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_gradient_can_stay_unreduced(recipe, manual):
+    x, w = normal((128, 64), jnp.float32), normal((64, 64), jnp.float32, 1)
+    unreduced = P(unreduced={"a"})
+
+    def gradient(x, w):
+        if manual:
+            w = jax.lax.pcast(w, "a", to="reduced")
+        else:
+            w = jax.sharding.reshard(w, P(reduced={"a"}))
+        return jax.grad(
+            lambda w: loss(x, w, recipe) + 0 * loss(x, mx.fake_quantize(w, 40), recipe)
+        )(w)
+
+    with jax.set_mesh(make_mesh("explicit")):
+        step = jax.shard_map(gradient, out_specs=unreduced) if manual else gradient
+        operands = jax.device_put((x, w), (P("a"), P()))
+        assert jax.eval_shape(step, *operands).sharding.spec.unreduced == {"a"}
+        got = jax.jit(lambda *both: jax.sharding.reshard(step(*both), P()))(*operands)
+    pieces = np.split(x, 2) if manual else [x]
+    expected = sum(jax.grad(loss, 1)(piece, w, recipe) for piece in pieces)
+    np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
