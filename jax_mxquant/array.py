@@ -25,6 +25,27 @@ class Encoding(NamedTuple):
     blocks: Blocks
     dtype: np.dtype
     spare_nibble: bool
+    # How far each blocked axis reaches into a short last block. Leaves that were joined after one
+    # may fit each other in shape, and then only this tells. None is unknown, and matches anything.
+    remainders: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, format: Format, blocks: Blocks, dtype: np.dtype, shape: Shape) -> "Encoding":
+        spare_nibble = layout.has_spare_nibble(shape[-1], format)
+        return cls(format, blocks, dtype, spare_nibble, blocks.remainders(shape))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Encoding)
+            and self[:-1] == other[:-1]
+            and (self.remainders == other.remainders or None in (self.remainders, other.remainders))
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self[:-1])
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -66,11 +87,11 @@ class MXArray:
             or layout.stored_shape(tuple(shape), element) != stored
         ):
             raise ValueError(f"shape must be that of the {element} in data {stored}; got {shape}")
-        self._encoding = Encoding(
+        self._encoding = Encoding.of(
             element,
             arguments.as_blocks(axis, block_size, len(stored)),
             arguments.as_float_dtype(dtype),
-            spare_nibble=shape is not None and layout.has_spare_nibble(shape[-1], element),
+            _logical_shape(stored, element, False) if shape is None else tuple(shape),
         )
         parts(self)
 
@@ -194,6 +215,12 @@ class MXArray:
 
     def __setstate__(self, state: tuple[Array, Array, bytes]) -> None:
         self._data, self._scale_bytes, self._encoding = *state[:2], _deserialize(state[2])
+        self._learn_remainders()
+
+    def _learn_remainders(self) -> None:
+        blocks = self._encoding.blocks
+        if len(getattr(self._data, "shape", ())) >= -blocks.axes[0]:
+            self._encoding = self._encoding._replace(remainders=blocks.remainders(self.shape))
 
     def tree_flatten(self) -> tuple[tuple[Array, Array], Encoding]:
         return (self._data, self._scale_bytes), self._encoding
@@ -207,6 +234,8 @@ class MXArray:
         self = object.__new__(cls)
         self._data, self._scale_bytes = leaves
         self._encoding = encoding
+        if encoding.remainders is None:
+            self._learn_remainders()
         return self
 
 
@@ -234,6 +263,11 @@ def parts(q: MXArray) -> tuple[Array, Array, Encoding]:
         raise ValueError(
             f"scale must have shape {blocks.scale_shape(q.shape)} for {format} of shape "
             f"{q.shape} in {_describe(blocks)}; got {scale.shape}"
+        )
+    if encoding != encoding._replace(remainders=blocks.remainders(q.shape)):
+        raise ValueError(
+            f"the leaves of {q!r} were cut or joined along a blocked axis whose last block is "
+            "short, so elements no longer lie under their own scales. Dequantize first."
         )
     return data, scale, encoding
 
@@ -294,7 +328,7 @@ def _unpair(paired: Array, blocks: Blocks, shape: Shape) -> Array:
 
 @partial(jax.jit, inline=True)
 def _transpose(q: MXArray) -> MXArray:
-    data, scale, (format, blocks, dtype, _) = parts(q)
+    data, scale, (format, blocks, dtype, *_) = parts(q)
     arguments.require_rank(q.ndim, 2, "an MXArray to transpose")
     *leading, rows, columns = q.shape
     if format.packed:
@@ -305,14 +339,12 @@ def _transpose(q: MXArray) -> MXArray:
     else:
         data = _swap_bytes(data)
     axes = tuple(sorted({-1: -2, -2: -1}.get(axis, axis) for axis in blocks.axes))
-    spare_nibble = layout.has_spare_nibble(rows, format)
-    return assemble(
-        data, scale.mT, Encoding(format, Blocks(axes, blocks.size), dtype, spare_nibble)
-    )
+    encoding = Encoding.of(format, Blocks(axes, blocks.size), dtype, (*leading, columns, rows))
+    return assemble(data, scale.mT, encoding)
 
 
 def _serialize(encoding: Encoding) -> bytes:
-    format, (axes, size), dtype, spare_nibble = encoding
+    format, (axes, size), dtype, spare_nibble, _ = encoding
     return json.dumps([format.name, axes, size, dtype.name, spare_nibble]).encode()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_mxquant import arguments, array, layout, primitives
+from jax_mxquant import arguments, array, primitives
 from jax_mxquant.arguments import Axis, Input
 from jax_mxquant.array import Encoding, MXArray
 from jax_mxquant.formats import FormatLike
@@ -106,11 +106,8 @@ def _quantizer(task: Task, backend: str | None) -> Callable[..., Any]:
         results = primitives.quantize(task, x, key, backend)
         if task.form is Form.FAKE:
             return results[0]
-        spare_nibble = layout.has_spare_nibble(x.shape[-1], task.scheme.format)
         arrays = tuple(
-            array.assemble(
-                data, scale, Encoding(scheme.format, scheme.blocks, x.dtype, spare_nibble)
-            )
+            array.assemble(data, scale, Encoding.of(scheme.format, scheme.blocks, x.dtype, x.shape))
             for scheme, data, scale in zip(task.schemes, results[::2], results[1::2], strict=True)
         )
         return arrays if task.form is Form.DUAL else arrays[0]
@@ -121,7 +118,7 @@ def _quantizer(task: Task, backend: str | None) -> Callable[..., Any]:
 @cache
 def _dequantizer(dtype: np.dtype | None) -> Callable[[MXArray], Array]:
     def dequantize(q: MXArray) -> Array:
-        data, scale, (format, blocks, default, _) = array.parts(q)
+        data, scale, (format, blocks, default, *_) = array.parts(q)
         result_dtype = default if dtype is None else dtype
         return primitives.dequantize(data, scale, format, blocks, q.shape[-1], result_dtype)
 

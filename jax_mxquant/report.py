@@ -20,6 +20,8 @@ _DB_PER_DOUBLING = 20 * math.log10(2)
 # Elements are summed as integers, in runs, since only integer reductions vectorize on the CPU.
 _RUN = 256
 _FRACTION_BITS = 20  # of a square below 4, so that a run's sum fits in int32
+# Magnitudes are lifted by this many binades, since the CPU would flush the subnormal ones.
+_LIFT = 32
 
 
 class ErrorReport(NamedTuple):
@@ -88,40 +90,66 @@ def _report(task: Task, backend: str | None, x: Array, key: Array | None) -> Err
 
 def _compare(scheme: Scheme, x: Array, restored: Array, scale: Array) -> ErrorReport:
     before, after = codec.float32_bits(x), codec.float32_bits(restored)
-
-    def over(bits: Array, scale: Array) -> Array:
-        return codec.divide(bits, scale, scheme.format).view(jnp.float32)
-
     scales = layout.repeat(scale, scheme.blocks, x.shape).astype(jnp.int32)
-    clipped = (over(before, scales) > scheme.format.largest) & (scales != NAN_SCALE)
-    flushed = (before & codec.MAGNITUDE != 0) & (after & codec.MAGNITUDE == 0)
-    top = scale.max(initial=0).astype(jnp.int32)
-    # Lifted as high as is safe, errors stay clear of the subnormals, which the CPU would flush.
-    lift = jnp.clip(top - 100, 0, codec.BIAS)
-    signal = over(before, lift)
-    error = jnp.abs(signal - over(after, lift))
-    runs = layout.in_runs(_summarize, [signal, error, clipped, flushed], -1, _RUN)
-    signal_peaks, error_peaks, signal_sums, error_sums, *counts = runs
+    over_scale = codec.divide(before, scales, scheme.format).view(jnp.float32)
+    clipped = (over_scale > scheme.format.largest) & (scales != NAN_SCALE)
+    before, after = before & codec.MAGNITUDE, after & codec.MAGNITUDE
+    flushed = (before != 0) & (after == 0)
 
-    largest = error_peaks.max(initial=0)
+    terms = [_lifted(before), _lifted_distance(before, after), clipped, flushed]
+    signal_peaks, error_peaks, signal_sums, error_sums, *counts = layout.in_runs(
+        _summarize, terms, -1, _RUN
+    )
+    largest, has_nan = error_peaks.max(initial=0), scale.max(initial=0) == NAN_SCALE
     sqnr_db = _decibels(signal_peaks, signal_sums) - _decibels(error_peaks, error_sums)
-    max_error = codec.multiply(largest.view(jnp.float32), lift, np.dtype(np.float32))
     size = jnp.maximum(jnp.asarray(x.size, jnp.float32), 1)
     return ErrorReport(
-        jnp.where(top == NAN_SCALE, jnp.nan, jnp.where(largest == 0, jnp.inf, sqnr_db)),
-        jnp.where(top == NAN_SCALE, jnp.nan, max_error.view(jnp.float32)),
+        jnp.where(has_nan, jnp.nan, jnp.where(largest == 0, jnp.inf, sqnr_db)),
+        jnp.where(has_nan, jnp.nan, _lowered(largest)),
         *(count.sum(dtype=jnp.float32) / size for count in counts),
     )
 
 
+def _lifted(magnitude: Array) -> Array:
+    """The bits of a number times 2^_LIFT, with the sign's place as a ninth bit of exponent."""
+    # Read as an integer, a subnormal counts units of 2^-149.
+    subnormal = (magnitude.astype(jnp.float32) * 2.0 ** (_LIFT - 149)).view(jnp.uint32)
+    normal = magnitude.astype(jnp.uint32) + _LIFT * codec.BINADE
+    return jnp.where(magnitude < codec.BINADE, subnormal, normal)
+
+
+def _lowered(lifted: Array) -> Array:
+    """Undoes `_lifted`."""
+    subnormal = (lifted.view(jnp.float32) * 2.0 ** (149 - _LIFT)).astype(jnp.uint32)
+    normal = lifted - _LIFT * codec.BINADE
+    return jnp.where(_exponent(lifted) > _LIFT, normal, subnormal).view(jnp.float32)
+
+
+def _lifted_distance(one: Array, other: Array) -> Array:
+    """`_lifted` of the distance between two magnitudes.
+
+    Below 1 they are lifted before they are subtracted, so that no subnormal arises. From 1 up a
+    distance is 0 or at least 2^-24, and it is lifted afterwards, so that nothing overflows.
+    """
+
+    def distance(one: Array, other: Array) -> Array:
+        return jnp.abs(one.view(jnp.float32) - other.view(jnp.float32))
+
+    small = distance(_lifted(one), _lifted(other)).view(jnp.uint32)
+    large = _lifted(distance(one, other).view(jnp.int32))
+    return jnp.where(_exponent(jnp.maximum(one, other)) < codec.BIAS, small, large)
+
+
 def _summarize(signal: Array, error: Array, clipped: Array, flushed: Array) -> list[Array]:
-    """For each run: the bits of two peaks, two sums of squares relative to them, and two counts."""
-    peaks = _reduce(lax.max, [signal.view(jnp.int32), error.view(jnp.int32)])
+    """For each run: two lifted peaks, two sums of squares relative to them, and two counts."""
+    peaks = _reduce(lax.max, [signal, error])
     squares = []
     for values, peak in zip((signal, error), peaks, strict=True):
         # Squares span twice the range of float32, so the run's peak is first brought into [1, 2).
-        shift = (_exponent(peak)[..., None] - codec.BIAS) << codec.MANTISSA_BITS
-        relative = (jnp.maximum(values.view(jnp.int32), shift) - shift).view(jnp.float32)
+        # Whatever lies more than 127 binades below it counts as 0.
+        binades = jnp.maximum(_exponent(values) - _exponent(peak)[..., None] + codec.BIAS, 0)
+        mantissa = values.astype(jnp.int32) & codec.BINADE - 1
+        relative = (binades << codec.MANTISSA_BITS | mantissa).view(jnp.float32)
         squares.append(jnp.square(relative) * 2**_FRACTION_BITS + 0.5)
     terms = [term.astype(jnp.int32) for term in (*squares, clipped, flushed)]
     return [*peaks, *_reduce(lax.add, terms)]
@@ -129,12 +157,12 @@ def _summarize(signal: Array, error: Array, clipped: Array, flushed: Array) -> l
 
 def _reduce(operation: Callable[[Array, Array], Array], terms: list[Array]) -> list[Array]:
     """Reduces the last axis of all terms in one loop, which stores none of them."""
-    zeros, axis = [np.int32(0)] * len(terms), terms[0].ndim - 1
+    zeros, axis = [np.zeros((), term.dtype) for term in terms], terms[0].ndim - 1
     return lax.reduce(terms, zeros, lambda left, right: list(map(operation, left, right)), [axis])
 
 
 def _exponent(bits: Array) -> Array:
-    return bits >> codec.MANTISSA_BITS
+    return (bits >> codec.MANTISSA_BITS).astype(jnp.int32)
 
 
 def _decibels(peaks: Array, sums: Array) -> Array:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -27,6 +28,11 @@ class Blocks(NamedTuple):
 
     def count(self, length: int) -> int:
         return (length + self.size - 1) // self.size
+
+    def remainders(self, shape: Shape) -> tuple[int, ...] | None:
+        """The length of a short last block on each axis. Symbolic shapes may leave it unknown."""
+        remainders = tuple(shape[axis] % self.size for axis in self.axes)
+        return None if any(map(jax.export.is_symbolic_dim, remainders)) else remainders
 
     def scale_shape(self, shape: Shape) -> Shape:
         axes = range(-len(shape), 0)

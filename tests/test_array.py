@@ -149,3 +149,35 @@ def test_refusals(call, error, message):
 
 def test_axes_may_be_a_list():
     assert mx.quantize(normal((2, 3, 4)), "e2m1", axis=[2, 0]).axis == (-3, -1)
+
+
+@pytest.mark.parametrize("format", ["e4m3fn", "e2m1"])
+@pytest.mark.parametrize("lengths", [(48, 32), (56, 56), (62, 64, 62)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_leaves_joined_after_a_short_block_are_refused(format, lengths, axis):
+    parts = [mx.quantize(normal(np.roll([n, 4], axis)), format, axis=axis) for n in lengths]
+    for restore in (lambda q: q, lambda q: pickle.loads(pickle.dumps(q))):
+        with pytest.raises(ValueError, match=r"last block is short|Mismatch|different pytree"):
+            mx.dequantize(jax.tree.map(lambda *e: jnp.concatenate(e, axis), *map(restore, parts)))
+
+
+@pytest.mark.parametrize(("lengths", "axis"), [((64, 32), -1), ((3, 5), 0)])
+def test_leaves_join_after_whole_blocks(lengths, axis):
+    xs = [normal((n, 48) if axis == 0 else (2, n)) for n in lengths]
+    parts = [mx.quantize(x, "e2m1") for x in xs]
+    joined = jax.tree.map(lambda *each: jnp.concatenate(each, axis), *parts)
+    assert_same_bytes(mx.dequantize(joined), oracle.fake_quantize(np.concatenate(xs, axis), "e2m1"))
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"axis": (0, 1)}, {"axis": (False, 1.0)}),
+        ({"axis": 1}, {"axis": True}),
+        ({"block_size": 32}, {"block_size": 32.0}),
+    ],
+)
+def test_a_bad_option_is_refused_after_an_equal_good_one(good, bad):
+    mx.quantize(normal((2, 32)), "e2m1", **good)
+    with pytest.raises(ValueError, match="must be"):
+        mx.quantize(normal((2, 32)), "e2m1", **bad)

@@ -80,3 +80,14 @@ def test_can_be_logged_from_a_loss():
         jnp.float32([7])
     )
     assert (gradient, report.max_error) == (1, 1)
+
+
+@pytest.mark.parametrize("large", [1.0, 2.0**60, 2.0**126])
+@pytest.mark.parametrize("small", [1e-45, 1e-40, 1.3e-38, 1.3e-30, 0.7])
+@pytest.mark.parametrize("shape", [(2, 32), (64,)])
+def test_a_tiny_error_beside_a_block_without_one(large, small, shape):
+    x = np.repeat(np.float32([large, small]), 32).reshape(shape)
+    got = oracle.float64(mx.error_report(x, "e2m1"))
+    expected = reference(x, "e2m1")
+    assert got[0] == pytest.approx(expected[0], abs=1e-3)
+    np.testing.assert_allclose(got[1:], expected[1:], rtol=1e-6)
