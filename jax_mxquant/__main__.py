@@ -55,13 +55,13 @@ class Totals:
         [platform] = (name for name, client in live_backends().items() if client is get_backend())
         self.backends.add(backends.choose(None, task, jax.typeof(even), Target((platform,))))
 
-    def row(self, bytes_before: int, power: float) -> list[str]:
-        sqnr = 10 * math.log10(power / self.noise) if self.noise else math.inf
+    def row(self, bytes_before: int, power: float | None) -> list[str]:
+        sqnr = 10 * math.log10(power / self.noise) if power and self.noise else math.inf
         return [
             self.format.name,
             _size(bytes_before),
             _size(self.bytes_out),
-            f"{sqnr:.2f} dB",
+            "n/a" if power is None else f"{sqnr:.2f} dB",
             f"{self.bytes_in / self.seconds / 1e9:.2f} GB/s",
             "+".join(sorted(self.backends)),
         ]
@@ -82,16 +82,22 @@ def _example() -> dict[str, Callable[[], Any]]:
 
 def _matrices(path: Path) -> dict[str, Callable[[], Any]]:
     """A loader for each matrix or stack of matrices, so that one at a time is in memory."""
-    from jax_mxquant.checkpoint import files, layouts  # safetensors is optional
+    from jax_mxquant.checkpoint.loading import Catalog  # safetensors is optional
 
+    def load(name: str) -> Any:
+        return catalog.read([name])[name]
+
+    catalog = Catalog.of(path)
     matrices: dict[str, Callable[[], Any]] = {}
-    others = []
-    for name, entry in layouts.group(files.scan(path)).items():
-        shape = (entry.scales or entry.elements).shape
-        if len(shape) not in (2, 3) or 0 in shape:
+    others, deep = [], []
+    for name, pair in catalog.entries.items():
+        dtype, shape = catalog.tensors[catalog.parts(name)[-1]].type
+        if len(shape) < 2 or 0 in shape:
             continue
-        if entry.scales or entry.elements.dtype in (*FLOAT_DTYPES, np.float64):
-            matrices[name] = entry.load
+        if len(shape) > 3:
+            deep.append(name)
+        elif pair or dtype in (*FLOAT_DTYPES, np.float64):
+            matrices[name] = partial(load, name)
         else:
             others.append(name)
     # The scales of a layer in some other quantization scheme are not weights.
@@ -100,17 +106,26 @@ def _matrices(path: Path) -> dict[str, Callable[[], Any]]:
         layer, _, part = name.rpartition(".")
         if layer in layers and "scale" in part:
             del matrices[name]
-    if matrices and others:
-        print(f"{len(others)} integer or FP8 matrices are left out", file=sys.stderr)
+    left_out = [
+        f"{len(names)} {kind} are left out, such as {names[0]!r}"
+        for names, kind in [
+            (others, "integer or FP8 matrices"),
+            (deep, "tensors of rank 4 or more"),
+        ]
+        if names
+    ]
     if not matrices:
-        raise ValueError(f"{path} holds no weight matrix in MX, or in floats of 16 bits or more")
+        message = f"{path} holds no weight matrix in MX, or in floats of 16 bits or more"
+        raise ValueError("; ".join([message, *left_out]))
+    for line in left_out:
+        print(line, file=sys.stderr)
     return matrices
 
 
 def _survey(path: Path | None) -> None:
     matrices = _example() if path is None else _matrices(path)
     totals = [Totals(format) for format in vendor.DST_TYPES]
-    bytes_before, signal, reported = 0, 0.0, time.monotonic()
+    bytes_before, powers, reported = 0, [], time.monotonic()
     for done, (name, load) in enumerate(matrices.items()):
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             print(f"{done} of {len(matrices)} matrices done", file=sys.stderr, flush=True)
@@ -121,13 +136,15 @@ def _survey(path: Path | None) -> None:
         flat = np.asarray(x).ravel()
         power = float(np.einsum("i,i", flat, flat, dtype=np.float64))
         bytes_before += tensor.nbytes
-        if not math.isfinite(power):
+        if math.isfinite(power):
+            powers.append(power)
+        else:
             print(f"{name!r} holds NaN or infinity, and is left out of the SQNR", file=sys.stderr)
             power = 0
-        signal += power
         for total in totals:
             total.add(x, power)
 
+    signal = sum(powers) if powers else None
     source = "Built-in example" if path is None else path
     print(f"{source}: {len(matrices)} weight matrices in 32x32 tiles, on {jax.default_backend()}")
     header = ["format", "before", "after", "SQNR", "throughput", "backend"]

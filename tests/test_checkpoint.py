@@ -1,7 +1,11 @@
+import contextlib
+import errno
 import json
 import os
+import pickle
 import struct
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +13,8 @@ import numpy as np
 import oracle
 import pytest
 import safetensors
-from safetensors.numpy import save_file
-from support import as_bytes, assert_same_bytes, normal
+from safetensors.numpy import load_file, save_file
+from support import as_bytes, assert_same_bytes, normal, python
 
 import jax_mxquant as mx
 from jax_mxquant import checkpoint
@@ -286,15 +290,45 @@ def test_save_refuses_and_keeps_the_old_file(layout, make, message, file):
 
 
 def test_a_failed_write_keeps_the_old_file(file, monkeypatch):
-    def disk_full(specs, path, metadata):
-        path.write_bytes(b"half")
-        raise safetensors.SafetensorError("No space left on device")
+    def disk_full(_):
+        raise OSError(errno.ENOSPC, "No space left on device", "the draft")
 
     file.write_bytes(b"old")
-    monkeypatch.setattr(safetensors, "serialize_file", disk_full)
-    with pytest.raises(OSError, match=r"model\.safetensors could not be written: No space"):
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match=r"model\.safetensors could not be written: No .* device$"):
         checkpoint.save(file, {"w": W})
     assert [(each, each.read_bytes()) for each in file.parent.iterdir()] == [(file, b"old")]
+
+
+def test_the_next_save_clears_away_a_killed_one(file):
+    program = """
+import os, sys, numpy
+from jax_mxquant import checkpoint
+os.fsync = lambda _: os._exit(9)
+checkpoint.save(sys.argv[1], {"w": numpy.ones(1000)})
+"""
+    file.write_bytes(b"old")
+    assert python("-c", program, file).returncode == 9
+    [draft] = set(file.parent.iterdir()) - {file}
+    assert draft.name.startswith(file.name)
+    assert file.read_bytes() == b"old"
+    checkpoint.save(file.with_name("next.safetensors"), {"w": W})
+    assert sorted(os.listdir(file.parent)) == [file.name, "next.safetensors"]
+
+
+def test_a_save_leaves_a_running_one_alone(file, monkeypatch):
+    def save_meanwhile(_):
+        monkeypatch.undo()
+        checkpoint.save(file, {"inner": W})
+
+    monkeypatch.setattr(os, "fsync", save_meanwhile)
+    checkpoint.save(file, {"outer": W})
+    assert (list(checkpoint.load(file)), os.listdir(file.parent)) == (["outer"], [file.name])
+
+
+def test_the_longest_file_name(tmp_path):
+    checkpoint.save(tmp_path / ("é" * 127), {"w": W})
+    assert_same_bytes(checkpoint.load(tmp_path / ("é" * 127))["w"], W)
 
 
 def test_saving_over_the_loaded_file_keeps_data_and_permissions(file):
@@ -305,3 +339,226 @@ def test_saving_over_the_loaded_file_keeps_data_and_permissions(file):
     checkpoint.save(file, checkpoint.load(file))
     assert_loads(file)
     assert file.stat().st_mode & 0o777 == 0o640
+
+
+FP8_LAYER = {"a.weight": FP8, "a.weight_scale": FP8_SCALES}
+ONE = np.ones(1, np.float32)
+
+
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        *(
+            FP8_LAYER | {name: ONE}
+            for name in (
+                "a.weight_dual_scale",
+                "a.weight.absmax",
+                "a.weight_transform.weight",
+                "a.comfy_quant",
+                "a.pre_quant_scale",
+                "a.never_heard_of",
+            )
+        ),
+        {"weight": FP8, "weight_scale": FP8_SCALES, "marker": ONE},
+        {"w_blocks": BLOCKS, "w_scales": SCALES, "w_second_scale": ONE},
+        {"w.blocks": BLOCKS, "w.scales": SCALES, "w.never_heard_of": ONE},
+    ],
+)
+def test_an_unknown_neighbour_leaves_the_tensors_as_they_are(stored, metadata, file):
+    save_file(stored, file, metadata)
+    assert_same_bytes(dict(checkpoint.load(file)), stored)
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"_quantization_metadata": '{"layers": {"model.a": {}}}'},
+        {"a.weight": "anything"},
+        {"layouts": '{"a": "tiled"}'},
+        {"scales": "Swizzled"},
+    ],
+)
+def test_metadata_about_a_weight_leaves_its_tensors_as_they_are(metadata, file):
+    save_file(FP8_LAYER, file, metadata)
+    tensors = checkpoint.load(file)
+    assert_same_bytes(dict(tensors), FP8_LAYER)
+    with pytest.raises(ValueError, match="would not load back"):
+        checkpoint.save(file, tensors, metadata={})
+
+
+def test_known_neighbours_and_other_layers_do_not_matter(file):
+    others = ["a.bias", "a.input_scale", "a.lora_A.weight", "ab.marker", "b.weight_dual_scale"]
+    save_file(FP8_LAYER | dict.fromkeys(others, ONE), file, {"about": 'a "b" model'})
+    assert_same_bytes(checkpoint.load(file)["a.weight"], [FP8, FP8_SCALES])
+
+
+def test_a_neighbour_in_another_shard_counts(tmp_path):
+    first, second = (tmp_path / f"model-{number}-of-2.safetensors" for number in (1, 2))
+    save_file(FP8_LAYER, first)
+    assert list(checkpoint.load(first)) == ["a.weight"]
+    save_file({"a.weight_dual_scale": ONE}, second)
+    assert_same_bytes(dict(checkpoint.load(first)), FP8_LAYER)
+
+
+def test_our_own_arrays_come_back_beside_any_name(file):
+    tensors = {"a.weight": fp4(), "a.weight_scale_2": ONE, "w": fp4(), "w_momentum": ONE}
+    checkpoint.save(file, tensors, metadata={"w": "a note"})
+    assert jax.tree.structure(dict(checkpoint.load(file))) == jax.tree.structure(tensors)
+    # Another tool keeps our metadata, and adds a scale.
+    stored, metadata = load_file(file), safetensors.safe_open(file, "np").metadata()
+    save_file(stored | {"w_dual_scale": ONE}, file, metadata)
+    assert "w" not in checkpoint.load(file)
+
+
+def overwrite(file, tensors):
+    file.write_bytes(safetensors.numpy.save(tensors))
+
+
+@pytest.mark.parametrize("write", [checkpoint.save, overwrite])
+def test_a_file_that_changes_during_a_load(write, file):
+    def select(_):
+        write(file, {"v": W[::-1].copy()})
+        return True
+
+    checkpoint.save(file, {"w": W})
+    with pytest.raises(OSError, match=r"model\.safetensors was changed while it was being read"):
+        checkpoint.load(file, select)
+
+
+def test_loads_beside_two_writers_never_mix_versions(file):
+    def write(step):
+        names = "abcdef"[: 4 + step % 3]
+        checkpoint.save(file, {name: np.full(2**14, step, np.int32) for name in names})
+
+    write(0)
+    with ThreadPoolExecutor(2) as pool:
+        writes = [pool.submit(write, step) for step in range(120)]
+        for _ in range(120):
+            with contextlib.suppress(OSError):
+                tensors = checkpoint.load(file)
+                [step] = np.unique(list(tensors.values()))
+                assert len(tensors) == 4 + step % 3
+    assert not any(each.exception() for each in writes)
+
+
+def write_raw(file, tensors, metadata):
+    """Writes zeros, for each name's (dtype, shape, bytes)."""
+    header, end = {"__metadata__": metadata} if metadata else {}, 0
+    for name, (dtype, shape, size) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
+    text = json.dumps(header).encode()
+    file.write_bytes(struct.pack("<Q", len(text)) + text + np.random.default_rng(0).bytes(end))
+
+
+def contents(file):
+    tensors = dict(safetensors.deserialize(file.read_bytes()))
+    return safetensors.safe_open(file, "np").metadata(), tensors
+
+
+@pytest.mark.parametrize("metadata", [None, {"licence": "MIT ©", "format": "flax"}])
+@pytest.mark.parametrize(
+    "carry",
+    [
+        lambda loaded: loaded,
+        lambda loaded: loaded.copy(),
+        lambda loaded: {} | loaded | {},
+        lambda loaded: pickle.loads(pickle.dumps(loaded)),
+        jax.device_get,
+    ],
+)
+def test_save_of_load_is_the_same_file(carry, metadata, file):
+    tensors = {
+        "six": ("F6_E3M2", [4, 8], 24),
+        "four": ("F4", [2, 3], 3),
+        "wide": ("I64", [2], 16),
+        "a.weight_packed": ("U8", [2, 16], 32),
+        "a.weight_scale": ("F8_E8M0", [2, 1], 2),
+        "experts.weight": ("F8_E4M3", [3, 2, 32], 192),
+        "experts.weight_scale": ("U8", [3, 2, 1], 6),
+        "b.weight.blocks": ("U8", [2, 1, 16], 32),
+        "b.weight.scales": ("U8", [2, 1], 2),
+        "c.weight": ("F8_E4M3", [2, 32], 64),
+        "c.weight_scale": ("U8", [2, 1], 2),
+        "c.comfy_quant": ("U8", [3], 3),
+    }
+    write_raw(file, tensors, metadata)
+    before, loaded = contents(file), checkpoint.load(file)
+    assert loaded.metadata == (metadata or {})
+    assert sum(isinstance(each, mx.MXArray) for each in loaded.values()) == 3
+    checkpoint.save(file, carry(loaded))
+    assert contents(file) == before
+
+
+def test_what_load_returns_is_a_pytree(file):
+    checkpoint.save(file, {"w": fp4(), "bias": W[0]}, metadata={"step": "7"})
+    loaded = checkpoint.load(file)
+    exported = jax.export.export(jax.jit(lambda tensors: tensors))(loaded)
+    same = jax.export.deserialize(exported.serialize()).call(loaded)
+    assert same.metadata == {"format": "pt", "step": "7"}
+    assert_same_bytes(same, [W[0], PACKED, SCALES])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+def test_an_array_comes_back_with_its_dtype(dtype, file):
+    x = np.full((1, 32), 60000, dtype)
+    checkpoint.save(file, {"w": fp4(x, scale_rule="rceil")})
+    before = contents(file)
+    checkpoint.save(file, checkpoint.load(file))
+    assert contents(file) == before
+    expected = oracle.fake_quantize(x, "e2m1", scale_rule="rceil")
+    assert_same_bytes(mx.dequantize(checkpoint.load(file)["w"]), expected)
+
+
+def test_the_default_layout_follows_the_name(file):
+    checkpoint.save(file, {"a.weight": fp4(), "experts.weight": fp4(W[None]), "w": fp4()})
+    elements = [name for name in sorted(load_file(file)) if "scale" not in name]
+    assert elements == ["a.weight_packed", "experts.weight_blocks", "w_blocks"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"), [('{"version": 99}', "version 99; upgrade"), ("[", "is damaged")]
+)
+def test_our_entry_in_the_metadata_is_checked(entry, message, file):
+    save_file({"w": W}, file, {"jax_mxquant": entry})
+    with pytest.raises(ValueError, match=message):
+        checkpoint.load(file)
+
+
+def test_metadata_is_text(file):
+    with pytest.raises(TypeError, match="metadata must map strings to strings; got 'step': 7"):
+        checkpoint.save(file, {"w": W}, metadata={"step": 7})
+
+
+def write_shards(folder, pattern, numbers):
+    for number in numbers:
+        save_file({f"t{number}": ONE}, folder / pattern.format(number))
+
+
+@pytest.mark.parametrize("numbers", [[1, 2, 3], [0, 1, 2, 3]])
+@pytest.mark.parametrize(
+    "pattern", ["model-{:05}-of-00003.safetensors", "m-{}-of-3.safetensors", "{}_OF_3.SafeTensors"]
+)
+def test_each_numbering_notices_a_missing_shard(pattern, numbers, tmp_path):
+    write_shards(tmp_path, pattern, numbers)
+    assert len(checkpoint.load(tmp_path)) == len(numbers)
+    for number in (1, 2, 3):
+        (tmp_path / pattern.format(number)).unlink()
+        with pytest.raises(FileNotFoundError, match=f"{pattern.format(number)} .* missing"):
+            checkpoint.load(tmp_path)
+        write_shards(tmp_path, pattern, [number])
+
+
+def test_an_ambiguous_numbering_says_how_to_load(tmp_path):
+    write_shards(tmp_path, "model-{}-of-2.safetensors", [0, 1])
+    with pytest.raises(FileNotFoundError, match=r"may be missing.* pass a list of the files"):
+        checkpoint.load(tmp_path)
+    assert sorted(checkpoint.load(list(tmp_path.iterdir()))) == ["t0", "t1"]
+
+
+def test_extensions_in_any_letter_case(folder):
+    (folder / INDEX).rename(folder / INDEX.upper())
+    save_file({"stray": ONE}, folder / "B.SAFETENSORS")
+    assert_loads(folder)
+    (folder / INDEX.upper()).unlink()
+    assert sorted(checkpoint.load(folder)) == ["bias", "stray", "w"]

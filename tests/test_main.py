@@ -46,6 +46,7 @@ def test_a_folder_of_weights(run, tmp_path, monkeypatch):
     output = run(tmp_path)
     assert "3 weight matrices" in output.out
     assert "2 integer or FP8 matrices are left out" in output.err
+    assert "1 tensors of rank 4 or more are left out, such as 'mask'" in output.err
     assert "2 of 3 matrices done" in output.err
     for format, (before, _, after, _, sqnr, *_, backend) in table(output.out).items():
         signal = noise = 0
@@ -69,12 +70,18 @@ def test_a_mask_does_not_spoil_the_figures(run, tmp_path):
     assert table(output.out)["e2m1"][4] == "inf"
 
 
+def test_no_sqnr_without_a_finite_matrix(run, tmp_path):
+    save_file({"a": np.full((4, 4), np.nan, np.float32)}, tmp_path / "model.safetensors")
+    assert table(run(tmp_path).out)["e2m1"][4] == "n/a"
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "is missing"),
         (b"junk", "not a safetensors file"),
         ({"bias": normal((4,))}, "holds no weight matrix"),
+        ({"conv": normal((4, 4, 3, 3))}, "rank 4 or more are left out, such as 'conv'"),
     ],
 )
 def test_a_bad_file_gets_one_line(content, message, run, tmp_path):

@@ -1,20 +1,19 @@
-"""Safetensors files, shards and indexes: which tensors they hold, and their bytes."""
+"""One safetensors file: which tensors it holds, and their bytes."""
 
+import contextlib
 import json
 import math
 import os
-import re
-import shutil
-import tempfile
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_mxquant import layout
+from jax_mxquant.checkpoint import drafts
 from jax_mxquant.scheme import Shape
 
 try:
@@ -41,189 +40,170 @@ _DTYPES = {
     "F6_E2M3": "float6_e2m3fn",
     "F6_E3M2": "float6_e3m2fn",
 }
+_CODES = {name: code for code, name in _DTYPES.items()}
 _PACKED_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
 _LONGEST_HEADER = 10**8  # the format's own limit
 _ALIGNMENT = 64  # JAX takes over a host buffer with this alignment, instead of copying it.
 
 
-class Tensor(NamedTuple):
-    """A tensor in a file."""
+class Type(NamedTuple):
+    """What a header says of a tensor."""
 
-    file: Path
     dtype: np.dtype
     shape: Shape
-    offset: int = 0
+
+    @property
+    def bits(self) -> int:
+        return _PACKED_BITS.get(self.dtype.name, 8 * self.dtype.itemsize)
 
     @property
     def nbytes(self) -> int:
-        return (
-            math.prod(self.shape) * _PACKED_BITS.get(self.dtype.name, 8 * self.dtype.itemsize) // 8
-        )
-
-    def read(self) -> np.ndarray:
-        memory = np.empty(self.nbytes + _ALIGNMENT, np.uint8)
-        raw = memory[-memory.ctypes.data % _ALIGNMENT :][: self.nbytes]
-        with self.file.open("rb") as stream:
-            stream.seek(self.offset)
-            if stream.readinto(raw.data) != self.nbytes:
-                raise ValueError(f"{self.file} was cut short while it was being read")
-        bits = _PACKED_BITS.get(self.dtype.name)
-        if bits == 6:  # The format does not say in which order these bits lie.
-            return raw
-        if bits == 4:
-            raw = layout.unpack(raw)
-        return raw.view(self.dtype).reshape(self.shape)
+        return math.prod(self.shape) * self.bits // 8
 
 
-def scan(path: Path) -> dict[str, Tensor]:
-    """The tensors of a file, a folder or an index. Only headers are read."""
-    if path.is_dir():
-        return _scan_folder(path)
-    return _scan_index(path) if path.suffix.lower() == ".json" else _scan_file(path)
+class Version(NamedTuple):
+    """A file as it was when its header was read."""
+
+    path: Path
+    stamp: tuple[int, ...]
+    header: bytes  # A time stamp is coarser than two quick saves.
+
+    @classmethod
+    def of(cls, path: Path, stream: BinaryIO) -> "Version":
+        status = os.fstat(stream.fileno())
+        stream.seek(0)
+        length = int.from_bytes(stream.read(8), "little")
+        header = stream.read(length) if length <= _LONGEST_HEADER else b""
+        return cls(path, (status.st_ino, status.st_size, status.st_mtime_ns), header)
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[BinaryIO]:
+        """What is read inside is of this version, or an error follows."""
+        with self.path.open("rb") as stream:
+            try:
+                yield stream
+            finally:
+                self.require_unchanged(stream)
+
+    def require_unchanged(self, stream: BinaryIO) -> None:
+        if Version.of(self.path, stream) != self:
+            raise OSError(f"{self.path} was changed while it was being read; load it again")
 
 
-def _scan_folder(folder: Path) -> dict[str, Tensor]:
-    indexes = _visible(folder, "*.safetensors.index.json")
-    if not indexes:
-        return _merge(_shards_in(folder))
-    tensors, rivals = _scan_index(indexes[0]), indexes[1:]
-    # A file saved under the model's own name may be newer than the shards beside it.
-    single = folder / indexes[0].name.removesuffix(".index.json")
-    if single.exists() and all(tensor.file != single for tensor in tensors.values()):
-        rivals.append(single)
-    if rivals:
-        raise ValueError(
-            f"{folder} holds both {indexes[0].name} and {rivals[0].name}; pass the one to load"
-        )
-    return tensors
+class Tensor(NamedTuple):
+    """A tensor in a file."""
+
+    type: Type
+    file: Version
+    offset: int
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    # macOS leaves a "._" file beside each file that it copies.
-    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+class Contents(NamedTuple):
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
 
 
-def _shards_in(folder: Path) -> list[Path]:
-    shards = set(_visible(folder, "*.safetensors"))
-    if not shards:
-        raise FileNotFoundError(f"{folder} holds no .safetensors file")
-    # With no index, only their names tell that a shard is missing.
-    for shard in list(shards):
-        if match := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", shard.name):
-            first = 0 if (folder / f"{match[1]}00000{match[3]}").exists() else 1
-            numbers = range(1, int(match[4]) + first)
-            shards.update(folder / f"{match[1]}{number:05}{match[3]}" for number in numbers)
-    return sorted(shards)
+def require_content(path: Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing: there is no such file")
+    with path.open("rb") as stream:
+        if stream.read(64).startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
 
 
-def _merge(shards: list[Path]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        for name, tensor in _scan_file(shard).items():
-            if name in tensors:
-                raise ValueError(f"duplicate name {name!r}: in {tensors[name].file} and in {shard}")
-            tensors[name] = tensor
-    return tensors
-
-
-def _scan_index(index: Path) -> dict[str, Tensor]:
-    _require_content(index)
-    try:
-        content = json.loads(index.read_bytes(), object_pairs_hook=_without_duplicates)
-    except ValueError as error:
-        raise ValueError(f"{index} is not a valid index: {error}") from error
-    places = content.get("weight_map") if isinstance(content, dict) else None
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise ValueError(f"{index} is not a valid index: it needs a weight_map from names to files")
-    for file in places.values():
-        # The name is checked, not where it leads: in a Hugging Face cache, files are links.
-        spelled = PureWindowsPath(file)  # which knows both kinds of separator
-        if spelled.anchor or ".." in spelled.parts:
-            raise ValueError(f"{index} names the shard {file!r}, which is outside its folder")
-    tensors = _merge(sorted({index.parent / file for file in places.values()}))
-    for name, file in places.items():
-        if name not in tensors:
-            raise ValueError(f"{index} lists {name!r}, which is missing from {index.parent / file}")
-    return tensors
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A hook for `json.loads`, which would keep the last of two entries with one name."""
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise ValueError(f"duplicate name {name!r}")
     return dict(pairs)
 
 
-def _require_content(file: Path) -> None:
-    if not file.is_file():
-        raise FileNotFoundError(f"{file} is missing: there is no such file")
-    with file.open("rb") as stream:
-        if stream.read(64).startswith(b"version https://git-lfs"):
-            raise ValueError(f"{file} is a Git LFS pointer, not the data; run `git lfs pull`")
-
-
-def _require_unique_names(file: Path) -> None:
-    """The library keeps the last of two tensors with one name. Other faults are left to it."""
-    with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        header = stream.read(length) if length <= _LONGEST_HEADER else b""
-    try:
-        json.loads(header, object_pairs_hook=_without_duplicates)
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        pass
-    except ValueError as error:
-        raise ValueError(f"{file}: {error}") from None
-
-
-def _scan_file(file: Path) -> dict[str, Tensor]:
-    _require_content(file)
-    _require_unique_names(file)
-    tensors = {}
-    try:
-        with safetensors.safe_open(file, "numpy") as header:
-            # The library has checked that the tensors fill the file to its end, with no gap.
-            # That gives their offsets, and with them the dtypes that it cannot hand to NumPy.
-            end = file.stat().st_size
-            for name in reversed(header.offset_keys()):
-                info = header.get_slice(name)
-                if info.get_dtype() not in _DTYPES:
-                    raise ValueError(f"{file}: {name!r} has the unknown dtype {info.get_dtype()}")
-                tensor = Tensor(file, jnp.dtype(_DTYPES[info.get_dtype()]), tuple(info.get_shape()))
-                end -= tensor.nbytes
-                tensors[name] = tensor._replace(offset=end)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{file} is truncated, or not a safetensors file: {error}") from error
-    return dict(reversed(tensors.items()))
-
-
-def check_storable(name: str, array: Any) -> None:
-    dtype, shape = array.dtype, array.shape
-    bits = _PACKED_BITS.get(dtype.name)
-    if dtype.name not in _DTYPES.values() or bits == 6 or (bits == 4 and (shape or (1,))[-1] % 2):
-        raise ValueError(f"tensor {name!r}: safetensors cannot hold {dtype} of shape {shape}")
-
-
-def write(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Replaces the file in one step, once the new content is on the disk."""
-    buffers, specs = [], {}
-    for name, array in arrays.items():
-        dtype = array.dtype.name
-        buffer = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
-        if dtype in _PACKED_BITS:
-            codes = buffer.view(np.uint8)
-            buffer, dtype = layout.pack(codes[..., 0::2], codes[..., 1::2]), f"{dtype}_x2"
-        buffers.append(buffer)  # The specs hold only addresses.
-        specs[name] = safetensors.TensorSpec(
-            dtype=dtype, shape=buffer.shape, data_ptr=buffer.ctypes.data, data_len=buffer.nbytes
-        )
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-        draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
+def scan(path: Path) -> Contents:
+    """Reads the header alone."""
+    require_content(path)
+    with path.open("rb") as held:  # While it is open, no new file can take over its inode.
+        version = Version.of(path, held)
         try:
-            safetensors.serialize_file(specs, draft, {"format": "pt"})  # transformers asks for it
+            with safetensors.safe_open(path, "numpy") as header:
+                metadata = header.metadata() or {}
+                slices = {name: header.get_slice(name) for name in header.offset_keys()}
+                listed = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+            # The library keeps the last of two tensors with one name.
+            if version.header.count(b'"data_offsets"') != len(listed):
+                json.loads(version.header, object_pairs_hook=without_duplicates)
         except safetensors.SafetensorError as error:
-            raise OSError(f"{path} could not be written: {error}") from error
-        with draft.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        ordinary.touch()  # The library makes its file private, whatever the umask.
-        shutil.copymode(path if path.exists() else ordinary, draft)
-        draft.replace(path)
+            raise ValueError(f"{path} is truncated, or not a safetensors file: {error}") from error
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        finally:
+            with path.open("rb") as latest:  # The library has opened the path by itself.
+                version.require_unchanged(latest)
+    # The library has checked that the tensors follow each other with no gap. That gives their
+    # offsets, and with them the dtypes that it cannot hand to NumPy.
+    tensors, offset = {}, 8 + len(version.header)
+    for name, (code, shape) in listed.items():
+        if code not in _DTYPES:
+            raise ValueError(f"{path}: {name!r} has the unknown dtype {code}")
+        tensors[name] = Tensor(Type(jnp.dtype(_DTYPES[code]), shape), version, offset)
+        offset += tensors[name].type.nbytes
+    return Contents(tensors, metadata)
+
+
+def read(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, np.ndarray]:
+    """The named tensors, each in an array of its own."""
+    by_file: dict[Version, list[str]] = {}
+    for name in names:
+        by_file.setdefault(tensors[name].file, []).append(name)
+    arrays: dict[str, np.ndarray] = {}
+    for file, wanted in by_file.items():
+        with file.reopened() as stream:
+            arrays |= {name: _read(stream, tensors[name]) for name in wanted}
+    return arrays
+
+
+def _read(stream: Any, tensor: Tensor) -> np.ndarray:
+    type = tensor.type
+    memory = np.empty(type.nbytes + _ALIGNMENT, np.uint8)
+    raw = memory[-memory.ctypes.data % _ALIGNMENT :][: type.nbytes]
+    stream.seek(tensor.offset)
+    if stream.readinto(raw.data) != type.nbytes:
+        raise OSError(f"{tensor.file.path} was cut short while it was being read")
+    if type.bits == 6:  # The format does not say in which order these bits lie.
+        return raw
+    return (layout.unpack(raw) if type.bits == 4 else raw).view(type.dtype).reshape(type.shape)
+
+
+def type_of(name: str, array: Any, loaded_as: Type | None = None) -> Type:
+    """The type under which an array is stored. F6 loads as bytes, and gets its old type back."""
+    dtype, shape = array.dtype, tuple(array.shape)
+    if loaded_as and loaded_as.bits == 6 and (dtype, shape) == (np.uint8, (loaded_as.nbytes,)):
+        return loaded_as
+    bits = _PACKED_BITS.get(dtype.name)
+    if dtype.name not in _CODES or bits == 6 or (bits == 4 and math.prod(shape) % 2):
+        raise ValueError(f"tensor {name!r}: safetensors cannot hold {dtype} of shape {shape}")
+    return Type(jnp.dtype(dtype.name), shape)
+
+
+def write(path: Path, tensors: Mapping[str, tuple[Type, Any]], metadata: dict[str, str]) -> None:
+    """Writes one array at a time. The library has no F6, and would need all of them at once."""
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    # With the widest dtypes first, each tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1][0].bits, item[0]))
+    end = 0
+    for name, (type, _) in ordered:
+        start, end = end, end + type.nbytes
+        header[name] = {
+            "dtype": _CODES[type.dtype.name],
+            "shape": type.shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LONGEST_HEADER:
+        raise ValueError(f"names and metadata must fit in {_LONGEST_HEADER} bytes; got {len(text)}")
+    with drafts.replacing(path) as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for _, (type, array) in ordered:
+            raw = np.asarray(array, array.dtype.newbyteorder("<")).ravel().view(np.uint8)
+            stream.write((layout.pack(raw[0::2], raw[1::2]) if type.bits == 4 else raw).data)
