@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from timing import best_times, machine
 
 import jax_mxquant as mx
-from jax_mxquant.backends import ascend
+from jax_mxquant._backends import ascend
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from ascend import double
+from backends.ascend import double
 
 EMPTY_HANDLER = """
 #include "xla/ffi/api/ffi.h"

@@ -1,11 +1,12 @@
 """Microscaling (MX) quantization for JAX."""
 
-from jax_mxquant.array import MXArray
-from jax_mxquant.operators import dynamic_block_mx_quant, dynamic_mx_quant
-from jax_mxquant.products import dot_general, matmul
-from jax_mxquant.quantization import dequantize, fake_quantize, quantize, quantize_dual
-from jax_mxquant.recipes import MXFP4, MXFP8, Product, Quantizer, Recipe
-from jax_mxquant.report import ErrorReport, error_report
+from jax_mxquant import _serialization
+from jax_mxquant._arrays.array import MXArray
+from jax_mxquant._arrays.operators import dynamic_block_mx_quant, dynamic_mx_quant
+from jax_mxquant._arrays.quantization import dequantize, fake_quantize, quantize, quantize_dual
+from jax_mxquant._arrays.report import ErrorReport, error_report
+from jax_mxquant._products.fronts import dot_general, matmul
+from jax_mxquant._products.recipes import MXFP4, MXFP8, Product, Quantizer, Recipe
 
 __all__ = [
     "MXFP4",
@@ -25,3 +26,5 @@ __all__ = [
     "quantize",
     "quantize_dual",
 ]
+
+_serialization.publish(__name__)

@@ -6,13 +6,14 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 import support  # noqa: E402
-from ascend import double  # noqa: E402
-from interpreter import Interpreter  # noqa: E402
+from backends.ascend import double  # noqa: E402
+from backends.interpreter import Interpreter  # noqa: E402
 
-from jax_mxquant import backends  # noqa: E402
+from jax_mxquant._backends import choice  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +39,7 @@ def backend(request):
     if request.param in ("interpreter", "double") and jax.default_backend() != "cpu":
         pytest.skip("runs on the CPU")
     if request.param == "interpreter":
-        backends.KERNELS["interpreter"] = Interpreter()
+        choice.KERNELS["interpreter"] = Interpreter()
     if request.param == "double":
         request.getfixturevalue("cann")
     return request.param

@@ -6,7 +6,7 @@ It shares no code and no method with the package.
 import ml_dtypes
 import numpy as np
 
-# bits, mantissa bits, smallest normal, largest
+# Those with E8M0 scales: bits, mantissa bits, smallest normal, largest
 FORMATS = {
     "e4m3fn": (8, 3, 2.0**-6, 448.0),
     "e5m2": (8, 2, 2.0**-14, 57344.0),
@@ -14,7 +14,9 @@ FORMATS = {
     "e3m2": (6, 2, 0.25, 28.0),
     "e2m1": (4, 1, 1.0, 6.0),
     "e1m2": (4, 2, 1.0, 1.75),
+    "mxint8": (8, 6, 1.0, 127 / 64),
 }
+ALL_FORMATS = (*FORMATS, "nvfp4")
 VENDOR_FORMATS = ("e4m3fn", "e5m2", "e2m1", "e1m2")
 FP4 = ("e2m1", "e1m2")
 SCALE_RULES = ("floor", "rceil", "ceil", "even")
@@ -48,13 +50,18 @@ def spread(scale, shape, axis=-1, block_size=32):
     return scale
 
 
-def scales(x, format, axis=-1, block_size=32, scale_rule="floor"):
-    """Scale bytes. A number for `scale_rule` is the dst_type_max of scale_alg=2."""
-    _, mantissa_bits, _, largest = FORMATS[format]
+def _maxima(x, axis, block_size):
     top = np.nan_to_num(np.abs(float64(x)), nan=np.inf, posinf=np.inf)
     for each in _axes(axis, top.ndim):
         if top.shape[each]:
             top = np.maximum.reduceat(top, np.arange(0, top.shape[each], block_size), each)
+    return top
+
+
+def scales(x, format, axis=-1, block_size=32, scale_rule="floor"):
+    """Scale bytes. A number for `scale_rule` is the dst_type_max of scale_alg=2."""
+    _, mantissa_bits, _, largest = FORMATS[format]
+    top = _maxima(x, axis, block_size)
     half, exponent = np.frexp(top)
     largest_half, largest_exponent = np.frexp(largest)
     if scale_rule in SCALE_RULES:
@@ -70,7 +77,22 @@ def scales(x, format, axis=-1, block_size=32, scale_rule="floor"):
     return np.select([np.isinf(top), top == 0], [255, 0], byte).astype(np.uint8)
 
 
-def codes(x, format, scale, round_mode="rint"):
+def noise(key_words, shape):
+    """The draws of stochastic rounding, in exact integers."""
+
+    def mix(word):
+        word = (word ^ word >> 16) * 0x85EBCA6B % 2**32
+        return (word ^ word >> 13) * 0xC2B2AE35 % 2**32
+
+    state = np.array([0x9E3779B9, 0x7F4A7C15], np.uint64)
+    for word in key_words:
+        state = mix(mix((state + int(word)) % 2**32))
+    start, stride = state ^ state >> 16
+    counters = (start + np.arange(np.prod(shape), dtype=np.uint64) * (stride | 1)) % 2**32
+    return (mix(counters) >> 8 | 1).reshape(shape) / 2**24
+
+
+def codes(x, format, scale, round_mode="rint", key_words=None):
     """One code for each element, given one scale byte for each."""
     table = elements(format)
     value = np.where(scale == 255, 0.0, float64(x)) * 2.0 ** (127.0 - scale)
@@ -84,7 +106,14 @@ def codes(x, format, scale, round_mode="rint"):
         "floor": negative,
         "toward zero": False,
         "away from zero": True,
-    }[round_mode]
+    }.get(round_mode)
+    if round_mode == "stochastic":
+        # The nearest element is left with a chance equal to the distance from it.
+        up = (magnitude > middle) | ((magnitude == middle) & (above % 2 == 0))
+        distance = np.abs(magnitude - table[np.where(up, above, below)])
+        up ^= distance > noise(key_words, x.shape) * (table[above] - table[below])
+    if format == "mxint8":
+        return (np.where(up, above, below) * np.where(negative, -1, 1)).astype(np.uint8)
     return (np.where(up, above, below) + negative * 2 ** (FORMATS[format][0] - 1)).astype(np.uint8)
 
 
@@ -98,25 +127,62 @@ def pack(codes, format):
 def values(codes, format, scale, dtype):
     """Dequantizes finite codes, given one scale byte for each."""
     negative, index = np.divmod(codes, 2 ** (FORMATS[format][0] - 1))
-    exact = elements(format)[index] * 2.0 ** (scale - 127.0)
+    magnitude = np.abs(codes.view(np.int8) / 64) if format == "mxint8" else elements(format)[index]
+    exact = magnitude * 2.0 ** (scale - 127.0)
     finite = np.minimum(exact, float(ml_dtypes.finfo(dtype).max))
     # float32 holds every such product exactly, so the cast through it rounds once.
     return np.where(scale == 255, np.nan, np.where(negative, -finite, finite)).astype(dtype)
 
 
-def _encode(x, format, axis=-1, block_size=32, scale_rule="floor", round_mode="rint"):
+def _encode(x, format, axis=-1, block_size=32, scale_rule="floor", **rounding):
     scale = scales(x, format, axis, block_size, scale_rule)
     each = spread(scale, x.shape, axis, block_size)
-    return codes(x, format, each, round_mode), scale, each
+    return codes(x, format, each, **rounding), scale, each
+
+
+def nvfp4(x, axis=-1, block_size=16, scale_rule=None, tensor_rank=None, **rounding):
+    """Codes, scale bytes, tensor scales, and each element's whole scale. Each step is float32."""
+    top, tiny, unscaled = _maxima(x, axis, block_size), 2.0**-126, np.uint8(127)
+    special = np.isinf(top)
+    top = np.where(special, 0, top).astype(np.float32)
+    rank = tensor_rank or max(min(x.ndim, 2), x.ndim - min(_axes(axis, x.ndim)))
+    peak = top.max(tuple(range(-rank, 0)), initial=0, keepdims=True)
+    tensor = np.maximum(peak / np.float32(2688), np.float32(2.0**-114))
+    scale = np.maximum(codes(np.where(top < tiny, 1, top / (6 * tensor)), "e4m3fn", unscaled), 1)
+    whole = np.where(special, np.nan, elements("e4m3fn")[scale].astype(np.float32) * tensor)
+    each = spread(whole, x.shape, axis, block_size)
+    x = np.where(np.isnan(each), 0, float64(x)).astype(np.float32)
+    ratio = float64(np.where(np.abs(x) < tiny, 0, x) / np.nan_to_num(each, nan=1))
+    ratio = np.where(
+        (ratio == 0) | (np.abs(x) < tiny), np.sign(float64(x)) * 1e-300, ratio
+    )  # for "floor"
+    element_codes = codes(np.copysign(ratio, x), "e2m1", unscaled, **rounding)
+    return element_codes, np.where(special, 0x7F, scale).astype(np.uint8), tensor, each
+
+
+def nvfp4_values(codes, each, dtype):
+    limit = float(ml_dtypes.finfo(dtype).max)
+    with np.errstate(over="ignore"):
+        exact = values(codes, "e2m1", 127, np.float32) * each
+    return np.where(np.isnan(each), np.nan, np.clip(exact, -limit, limit)).astype(dtype)
 
 
 def quantize(x, format, **options):
-    """The stored elements and the scales, as bytes."""
-    element_codes, scale, _ = _encode(x, format, **options)
-    return pack(element_codes, format), scale
+    """The leaves of an MXArray: elements and scales as bytes, and any tensor scale."""
+    if format != "nvfp4":
+        element_codes, scale, _ = _encode(x, format, **options)
+        return pack(element_codes, format), scale
+    element_codes, scale, tensor, _ = nvfp4(x, **options)
+    blocked = _axes(options.get("axis", -1), x.ndim)
+    ones = blocked if min(blocked) >= x.ndim - 2 else range(min(blocked), x.ndim)
+    lines = [1 if axis in ones else length for axis, length in enumerate(x.shape)]
+    return pack(element_codes, "e2m1"), scale, np.broadcast_to(tensor, lines)
 
 
 def fake_quantize(x, format, dtype=None, **options):
+    if format == "nvfp4":
+        element_codes, *_, each = nvfp4(x, **options)
+        return nvfp4_values(element_codes, each, dtype or x.dtype)
     element_codes, _, each = _encode(x, format, **options)
     return values(element_codes, format, each, dtype or x.dtype)
 

@@ -72,9 +72,9 @@ ffi::Error Launch(const Cann& cann, aclrtStream stream, const Bytes& workspace, 
 }
 
 ffi::Error Quantize(aclrtStream stream, ffi::AnyBuffer x, ffi::Result<Bytes> y,
-                    ffi::Result<Bytes> workspace, ffi::RemainingRets scales, int64_t axis,
-                    int64_t block_size, int64_t dst_type, std::string_view round_mode,
-                    int64_t scale_alg, double dst_type_max) {
+                    ffi::Result<Bytes> workspace, ffi::RemainingRets scales,
+                    std::string_view operation, int64_t axis, int64_t block_size, int64_t dst_type,
+                    std::string_view round_mode, int64_t scale_alg, double dst_type_max) {
   const ffi::ErrorOr<const Cann*> loaded = Cann::Get();
   if (loaded.has_error()) return loaded.error();
   const Cann& cann = **loaded;
@@ -86,10 +86,15 @@ ffi::Error Quantize(aclrtStream stream, ffi::AnyBuffer x, ffi::Result<Bytes> y,
   if (*x_type == ACL_FLOAT && !cann.axis_v2.present()) {
     return Unavailable("this CANN takes no float32 input. Upgrade to CANN 9.1 or newer");
   }
+  const bool tiles = operation == "dynamic_block_mx_quant";
+  if (!tiles && operation != "dynamic_mx_quant") {
+    return ffi::Error::InvalidArgument("jax_mxquant: this handler has no " +
+                                       std::string(operation));
+  }
   // y is described with x's shape, so that has to be what its bytes hold.
   const auto y_type = static_cast<aclDataType>(dst_type);
   const size_t per_byte = y_type == ACL_FLOAT4_E2M1 || y_type == ACL_FLOAT4_E1M2 ? 2 : 1;
-  if (y->size_bytes() * per_byte != x.element_count() || scales.empty() || scales.size() > 2) {
+  if (y->size_bytes() * per_byte != x.element_count() || scales.size() != (tiles ? 2 : 1)) {
     return ffi::Error::InvalidArgument("jax_mxquant: the results of this call do not fit x");
   }
 
@@ -108,7 +113,7 @@ ffi::Error Quantize(aclrtStream stream, ffi::AnyBuffer x, ffi::Result<Bytes> y,
 
   const aclTensor *in = tensors[0].get(), *out = tensors[1].get(), *scale = tensors[2].get();
   std::string mode(round_mode);  // The vendor wants it writable and terminated.
-  if (scales.size() == 2) {
+  if (tiles) {
     return Launch(cann, stream, *workspace, cann.tiles, in, mode.data(), dst_type, scale_alg,
                   dst_type_max, out, scale, tensors[3].get());
   }
@@ -127,6 +132,7 @@ auto WithOperands(Binding binding) {
       .template Ret<Bytes>()
       .template Ret<Bytes>()
       .RemainingRets()
+      .template Attr<std::string_view>("operation")
       .template Attr<int64_t>("axis")
       .template Attr<int64_t>("block_size")
       .template Attr<int64_t>("dst_type")

@@ -1,0 +1,1 @@
+"""`MXArray`, and the public functions that make, restore and measure one."""

@@ -1,0 +1,271 @@
+"""`MXArray`: elements and scales that travel as one pytree."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mxquant._arrays import arguments, leaves
+from jax_mxquant._arrays.arguments import Axis
+from jax_mxquant._backends import sharding
+from jax_mxquant._backends.xla.transpose import transpose_packed
+from jax_mxquant._numerics import packing
+from jax_mxquant._spec import encodings
+from jax_mxquant._spec.encodings import Encoding, Stored
+from jax_mxquant._spec.formats import FORMATS, FormatLike, as_format
+from jax_mxquant._spec.schemes import Blocks, Shape
+
+_PAIRED_FORMATS = tuple(format for format in FORMATS if not format.has_tensor_scale)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class MXArray:
+    """An array in an MX format: small elements, and a scale for each block.
+
+    Args:
+      data: the elements. FP8 has JAX's own dtype and MXINT8 is int8, or they are their bytes. FP6
+        is uint8, one code a byte. FP4 is uint8, two codes a byte along the last axis, the even one
+        in the low nibble.
+      scale: float8_e8m0fnu, or for NVFP4 float8_e4m3fn, or its bytes. It has the array's shape with
+        each blocked axis divided by `block_size`, rounded up.
+      format: a name such as "e4m3fn", a dtype or an aclnn number.
+      axis: the axis along which blocks run, or a pair of axes for square tiles.
+      block_size: the length of a block, or the side of a tile. The default is the format's.
+      dtype: what `dequantize` returns by default.
+      shape: the array's shape. It is needed only for an odd last axis in FP4.
+      tensor_scale: for NVFP4 only, the float32 that multiplies the scales of each matrix.
+    """
+
+    __slots__ = ("_encoding", "_stored")
+
+    def __init__(
+        self,
+        data: ArrayLike,
+        scale: ArrayLike,
+        format: FormatLike,
+        *,
+        axis: Axis = -1,
+        block_size: int | None = None,
+        dtype: DTypeLike = jnp.bfloat16,
+        shape: Sequence[int] | None = None,
+        tensor_scale: ArrayLike | None = None,
+    ) -> None:
+        known = as_format(format)
+        data, scale = leaves.as_bytes("data", data, scale, known)
+        arguments.require_rank(data.ndim, 1, "data")
+        if shape is None:
+            shape = encodings.unpacked_shape(data.shape, known)
+        elif (
+            not isinstance(shape, Sequence)
+            or not shape
+            or encodings.packed_shape(tuple(shape), known) != data.shape
+        ):
+            raise ValueError(f"shape must be that of the {known} in data {data.shape}; got {shape}")
+        blocks = arguments.as_blocks(axis, block_size, known, data.ndim)
+        encoding = Encoding.of(known, blocks, arguments.as_float_dtype(dtype), tuple(shape))
+        lines = leaves.as_tensor_scale(tensor_scale, encoding, data)
+        self._adopt(Stored(data, scale, lines), encoding)
+        parts(self)
+
+    def _adopt(self, stored: Stored, encoding: Encoding) -> None:
+        blocks = encoding.blocks
+        if (
+            encoding.remainders is None
+            and len(getattr(stored.data, "shape", ())) >= -blocks.axes[0]
+        ):
+            encoding = encoding._replace(remainders=blocks.remainders(encoding.shape(stored.data)))
+        self._stored, self._encoding = stored, encoding
+
+    @classmethod
+    def from_ascend(
+        cls,
+        y: ArrayLike,
+        scale: ArrayLike,
+        format: FormatLike,
+        *,
+        axis: int = -1,
+        block_size: int = 32,
+        dtype: DTypeLike = jnp.bfloat16,
+    ) -> "MXArray":
+        """Wraps an operator's output: `mxscale`, `scale1` (axis -1) or `scale2` (axis -2)."""
+        known = as_format(format, allowed=_PAIRED_FORMATS)
+        data, paired = leaves.as_bytes("y", y, scale, known)
+        axis = arguments.as_axis(axis, data.ndim)
+        blocks = arguments.as_blocks(axis, block_size, known, data.ndim)
+        shape = encodings.unpacked_shape(data.shape, known)
+        expected = encodings.paired_shape(shape, blocks.size, axis)
+        if paired.shape != expected:
+            raise ValueError(
+                f"scale must have shape {expected} for {known} of shape {shape} in {blocks}; got "
+                f"{paired.shape}"
+            )
+        scale = _unpair(paired, blocks, shape)
+        return cls(data, scale, format, axis=axis, block_size=block_size, dtype=dtype)
+
+    @property
+    def data(self) -> Array:
+        """The elements, as they are stored."""
+        return self._stored.data
+
+    @property
+    def scale(self) -> Array:
+        """One for each block: float8_e8m0fnu, or for NVFP4 float8_e4m3fn."""
+        # The leaf is bytes, since zeros_like and pad would fill an E8M0 array with NaN.
+        scale: Any = self._stored.scale
+        dtype = self._encoding.format.scale.dtype
+        if isinstance(scale, jax.ShapeDtypeStruct):
+            return scale.update(dtype=dtype)
+        return scale.view(dtype)
+
+    @property
+    def tensor_scale(self) -> Array | None:
+        """For NVFP4, one float32 for each matrix. For other formats, None.
+
+        Where the rows of a matrix were quantized apart, there is one for each row.
+        """
+        lines = self._stored.tensor_scale
+        return None if lines is None else leaves.for_each_matrix(lines, self._encoding.blocks)
+
+    @property
+    def format(self) -> str:
+        return self._encoding.format.name
+
+    @property
+    def axis(self) -> int | tuple[int, ...]:
+        """The blocked axis, or the pair of them, counted from the end."""
+        axes = self._encoding.blocks.axes
+        return axes[0] if len(axes) == 1 else axes
+
+    @property
+    def block_size(self) -> int:
+        return self._encoding.blocks.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype that went in."""
+        return self._encoding.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._encoding.shape(self._stored.data)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._stored.data.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements and the scales together."""
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(self))
+
+    @property
+    def mT(self) -> "MXArray":  # noqa: N802
+        """The same values with the last two axes swapped."""
+        return _transpose(self)
+
+    @property
+    def _leading_axes(self) -> int:
+        """How many axes come before the blocked ones."""
+        return self.ndim + self._encoding.blocks.axes[0]
+
+    def __getitem__(self, index: Any) -> "MXArray":
+        """Indexes the axes before the blocked ones."""
+        stored, encoding = parts(self)
+        items = index if isinstance(index, tuple) else (index,)
+        leading = self._leading_axes
+        axis = 0
+        for item in items:
+            is_mask = item is not None and np.dtype(getattr(item, "dtype", type(item))) == bool
+            used = np.ndim(item) if is_mask else int(item is not None)
+            if item is Ellipsis or axis + used > leading:
+                raise IndexError(
+                    f"an index may cover only the {leading} axes before the blocked ones of "
+                    f"{self!r}, without '...'; got {index!r}"
+                )
+            if arguments.is_integer(item) and _is_out_of_range(item, self.shape[axis]):
+                raise IndexError(f"index {item} is out of range for axis {axis} of {self!r}")
+            axis += used
+        return assemble(jax.tree.map(lambda leaf: leaf[index], stored), encoding)
+
+    def __iter__(self) -> Iterator["MXArray"]:
+        if self._leading_axes < 1:
+            raise TypeError(f"{self!r} has no axis before the blocked ones to iterate over")
+        return (self[index] for index in range(self.shape[0]))
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"{self!r} is not an array of numbers; jax_mxquant.dequantize gives one")
+
+    def __repr__(self) -> str:
+        # jax.tree.map may have put anything in the leaves.
+        shape = list(self.shape) if getattr(self.data, "shape", ()) else "[?]"
+        return f"MXArray({self.format}{shape}, {self._encoding.blocks}, {self.dtype})"
+
+    def tree_flatten(self) -> tuple[Sequence[Any], Encoding]:
+        has_tensor_scale = self._encoding.format.has_tensor_scale
+        return self._stored if has_tensor_scale else self._stored[:2], self._encoding
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Encoding]:
+        children, encoding = self.tree_flatten()
+        keys = map(jax.tree_util.GetAttrKey, Stored._fields)
+        return list(zip(keys, children, strict=False)), encoding
+
+    @classmethod
+    def tree_unflatten(cls, encoding: Encoding, children: Sequence[Any]) -> "MXArray":
+        self = object.__new__(cls)
+        self._adopt(Stored(*children), encoding)
+        return self
+
+
+def assemble(stored: Stored, encoding: Encoding) -> MXArray:
+    """An MXArray from parts that are known to fit."""
+    return MXArray.tree_unflatten(encoding, stored)
+
+
+def parts(q: MXArray) -> tuple[Stored, Encoding]:
+    """The leaves and their encoding, once it is checked that they fit each other."""
+    leaves.check(q._stored, q._encoding)
+    return q._stored, q._encoding
+
+
+def _is_out_of_range(index: int, length: int) -> bool:
+    """JAX would silently clamp such an index."""
+    return not jax.export.is_symbolic_dim(length) and not -length <= index < length
+
+
+# A bitcast has the derivative zero. This must not, or a gradient would vanish in silence.
+@jax.custom_jvp
+def _swap_bytes(data: Array) -> Array:
+    return data.view(jnp.uint8).mT.view(data.dtype)  # As floats, they would be converted.
+
+
+_swap_bytes.defjvps(lambda tangent, *_: tangent.mT)
+
+
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _unpair(paired: Array, blocks: Blocks, shape: Shape) -> Array:
+    result = sharding.result_type(jax.typeof(paired), blocks.scale_shape(shape), np.uint8)
+    unpair = partial(packing.from_paired, blocks=blocks, shape=shape)
+    return sharding.automatically(unpair, result, paired)
+
+
+@partial(jax.jit, inline=True)
+def _transpose(q: MXArray) -> MXArray:
+    (data, *scales), (format, blocks, dtype, *_) = parts(q)
+    arguments.require_rank(q.ndim, 2, "an MXArray to transpose")
+    *leading, rows, columns = q.shape
+    shape = (*leading, columns, rows)
+    if format.packed:
+        packed = encodings.packed_shape(shape, format)
+        result = sharding.result_type(jax.typeof(data.mT), packed, np.uint8)
+        data = sharding.automatically(partial(transpose_packed, columns=columns), result, data)
+    else:
+        data = _swap_bytes(data)
+    axes = tuple(sorted({-1: -2, -2: -1}.get(axis, axis) for axis in blocks.axes))
+    stored = Stored(data, *jax.tree.map(jnp.matrix_transpose, scales))
+    return assemble(stored, Encoding.of(format, Blocks(axes, blocks.size), dtype, shape))

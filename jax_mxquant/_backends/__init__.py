@@ -1,0 +1,1 @@
+"""The ways to walk memory, and the one choice between them."""

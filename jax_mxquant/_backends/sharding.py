@@ -1,0 +1,110 @@
+"""Keeps results sharded as their inputs are.
+
+On automatic mesh axes XLA does that by itself. On explicit axes, shardings are part of the
+types, so they are worked out here.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from jax_mxquant import _compat
+from jax_mxquant._spec.schemes import Shape
+
+
+def _cut_whole(like: ShapedArray, granules: Sequence[int], shape: Shape) -> NamedSharding:
+    """The sharding of `like`, less the axes on which `shape` would not be cut at granules."""
+    mesh, spec = like.sharding.mesh, []
+    for entry, length, granule in zip(_compat.partitions(like), shape, granules, strict=False):
+        names = (entry,) if isinstance(entry, str) else entry or ()
+        shards = math.prod(mesh.shape[name] for name in names)
+        spec.append(entry if shards == 1 or length % (shards * granule) == 0 else None)
+    spec += [None] * (len(shape) - len(spec))
+    return NamedSharding(mesh, like.sharding.spec.update(partitions=spec))
+
+
+def result_type(like: ShapedArray, shape: Shape, dtype: DTypeLike) -> ShapedArray:
+    """A type whose leading axes are sharded as those of `like`, where they divide evenly."""
+    sharding = _cut_whole(like, [1] * len(shape), shape)
+    return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def of_gradient(primal: ShapedArray, order: Sequence[int], out: ShapedArray) -> Any:
+    """The sharding of a gradient whose axes are `order` of the primal's, on an explicit mesh."""
+    mesh, axes = out.sharding.mesh, _compat.partitions(primal)
+    if not mesh.explicit_axes:
+        return None
+    spec = jax.P(*(axes[axis] for axis in order), unreduced=primal.sharding.spec.reduced)
+    return NamedSharding(mesh, spec)
+
+
+def _without_reduced(x: Array) -> Array:
+    """`P(reduced=...)` only says what the gradient will be, and few operations accept it."""
+    like = jax.typeof(x)
+    mesh = like.sharding.mesh
+    if names := _compat.reduced_manual_axes(like):
+        x = lax.pcast(x, tuple(sorted(names)), to="varying")
+    if like.sharding.spec.reduced - names:
+        return jax.sharding.reshard(x, NamedSharding(mesh, jax.P(*_compat.partitions(like))))
+    return x
+
+
+def shard_shape(x: ShapedArray, granules: Sequence[int]) -> Shape:
+    """The shape that `shard_by_shard` hands to its function."""
+    if not x.sharding.mesh.explicit_axes:
+        return x.shape
+    return _cut_whole(x, granules, x.shape).shard_shape(x.shape)
+
+
+def automatically(function: Callable[..., Any], results: Any, *operands: Any) -> Any:
+    """Calls `function`, and leaves it to XLA to arrive at the shardings of the types `results`."""
+    mesh = jax.typeof(jax.tree.leaves(operands)[0]).sharding.mesh
+    if not mesh.explicit_axes:
+        return function(*jax.tree.map(_without_reduced, operands))
+    shardings = jax.tree.map(lambda result: result.sharding, results)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=shardings
+        )
+        return automatic(*jax.tree.map(_without_reduced, operands))
+
+
+def shard_by_shard(
+    function: Callable[..., Any],
+    results: Any,
+    granules: Sequence[int],
+    x: Array,
+    *others: Any,
+) -> Any:
+    """Calls a kernel that XLA cannot partition on each shard of x.
+
+    An axis whose shards do not hold whole granules is gathered first.
+    """
+    x = _without_reduced(x)
+    like = jax.typeof(x)
+    mesh = like.sharding.mesh
+    if not mesh.explicit_axes:
+        return function(x, *others)
+    spec = _cut_whole(like, granules, x.shape).spec
+    with jax.sharding.use_abstract_mesh(mesh):
+        mapped = jax.shard_map(
+            function, out_specs=spec, axis_names=set(mesh.explicit_axes), check_vma=False
+        )
+        outputs = mapped(jax.sharding.reshard(x, spec), *others)
+        return jax.sharding.reshard(outputs, jax.tree.map(lambda result: result.sharding, results))
+
+
+def vary_alike(*arrays: Array) -> list[Array]:
+    """Inside `shard_map`, makes each array vary over every mesh axis that one of them does."""
+    varying = [_compat.varying_axes(jax.typeof(array)) for array in arrays]
+    missing = [tuple(sorted(frozenset().union(*varying) - own)) for own in varying]
+    return [
+        lax.pcast(array, names, to="varying") if names else array
+        for array, names in zip(arrays, missing, strict=True)
+    ]

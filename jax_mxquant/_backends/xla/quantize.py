@@ -1,0 +1,112 @@
+"""Quantizes in two passes: one for the scales, and one for the elements."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_mxquant._backends.xla import fusion
+from jax_mxquant._backends.xla.dequantize import factors_over
+from jax_mxquant._backends.xla.fusion import boundary
+from jax_mxquant._numerics import axes, codec, floats, noise, packing, scales
+from jax_mxquant._spec.encodings import Stored
+from jax_mxquant._spec.requests import Paired, Quantize, RoundTrip
+from jax_mxquant._spec.schemes import Blocks, Scheme
+
+_LANES = 8
+# XLA stores the whole operand of a longer reduction before it reduces it.
+_LONGEST_FUSED_REDUCTION = 32
+
+
+def quantize(request: Quantize, x: Array, seeds: Array | None) -> list[Stored] | list[Paired]:
+    stored = [_quantize(scheme, x, seeds) for scheme in request.schemes]
+    return packing.arrange(request, stored, x.shape)
+
+
+def round_trip(request: RoundTrip, x: Array, seeds: Array | None) -> Array:
+    scheme = request.scheme
+    others = _beside_x(scheme, x, seeds, *_scales(scheme, x))
+    return codec.round_trip(scheme, x.dtype, floats.float32_bits(x), *others)
+
+
+def _quantize(scheme: Scheme, x: Array, seeds: Array | None) -> Stored:
+    scale, tensor_scale = _scales(scheme, x)
+    operands = [x, *_beside_x(scheme, x, seeds, scale, tensor_scale)]
+    if scheme.format.packed:
+        # Pairs vectorize only while their scale is a constant, so a ragged end gets its own loop.
+        run = fusion.pair_run(scheme.blocks)
+        data = axes.in_runs(partial(_encode_pairs, scheme), operands, -1, run)
+        data = axes.first(data, (x.shape[-1] + 1) // 2, -1)
+    else:
+        data = fusion.block_by_block(partial(_encode_bytes, scheme), operands, scheme.blocks)
+    if tensor_scale is not None:
+        tensor_scale = jnp.broadcast_to(tensor_scale, scheme.blocks.line_shape(x.shape))
+    return Stored(data, scale, tensor_scale)
+
+
+def _beside_x(
+    scheme: Scheme, x: Array, seeds: Array | None, scale: Array, tensor_scale: Array | None
+) -> list[Array]:
+    """The codec's factors and any noise, in x's shape. Fusion sees that they are never stored."""
+    factors = factors_over(x.shape, scheme.format, scheme.blocks, scale, tensor_scale)
+    if seeds is None:
+        return [factors]
+    return [factors, noise.uniform(noise.counters(seeds, x.shape)[0])]
+
+
+def _encode_bytes(scheme: Scheme, x: Array, *others: Array) -> Array:
+    codes = codec.encode(scheme, floats.float32_bits(x), *others)
+    return codes.astype(jnp.uint8).view(scheme.format.element.storage)
+
+
+def _encode_pairs(scheme: Scheme, *runs: Array) -> Array:
+    """Encodes the even and the odd elements side by side, so that a lane makes a whole byte."""
+    x, factors, *draws = (axes.split(axes.pad_to_multiple(run, 2, -1), -1, 2) for run in runs)
+    one_scale = scheme.blocks.granule(-1) % 2 == 0
+
+    def encode(parity: int, bits: Array) -> Array:
+        factor = factors[..., 0 if one_scale else parity]
+        return codec.encode(scheme, bits, factor, *(each[..., parity] for each in draws))
+
+    even, odd = _pair_bits(x)
+    return axes.merge(boundary(packing.pack(encode(0, even), encode(1, odd))), -1)
+
+
+def _pair_bits(pairs: Array) -> list[Array]:
+    """`floats.float32_bits` of the first and the second number of each pair."""
+    if pairs.dtype.itemsize == 4 or any(map(jax.export.is_symbolic_dim, pairs.shape)):
+        return [floats.float32_bits(pairs[..., parity]) for parity in range(2)]
+    # One load of a word vectorizes where two strided loads do not.
+    word = lax.bitcast_convert_type(pairs.view(jnp.uint16), jnp.uint32)
+    return [floats.widen(half, pairs.dtype) for half in (word & 0xFFFF, word >> 16)]
+
+
+def _scales(scheme: Scheme, x: Array) -> tuple[Array, Array | None]:
+    largest = block_maxima(floats.magnitude_bits(x), scheme.blocks)
+    if scheme.format.has_tensor_scale:  # They are then read twice.
+        largest = boundary(largest)
+    largest = floats.widen(largest, x.dtype)
+    scale, tensor_scale = scales.of(scheme.format).choose(largest, scheme, x.dtype)
+    return boundary(scale.astype(jnp.uint8)), tensor_scale
+
+
+def block_maxima(x: Array, blocks: Blocks) -> Array:
+    """The largest of each block of unsigned integers."""
+    for axis in blocks.axes:
+        x = axes.in_runs(partial(_max, axis=axis), [x], axis, blocks.size)
+    return x
+
+
+def _max(x: Array, axis: int) -> Array:
+    length = x.shape[axis]
+    if axis == -1 and length == 2 * _LANES:  # Comparing two vectors would leave half to store.
+        return boundary(axes.split(x, -1, 4).max(-1)).max(-1)
+    if axis == -1 and length > _LANES and length % _LANES == 0:
+        # Whole vectors are compared first, and then the lanes of one.
+        return _max(axes.split(x, -1, _LANES), -2).max(-1)
+    steps = range(_LONGEST_FUSED_REDUCTION, 1, -1)
+    step = next((step for step in steps if length % step == 0), length)
+    if step == length:
+        return boundary(x.max(axis, initial=0))
+    return _max(_max(axes.split(x, axis, step), axis), axis)

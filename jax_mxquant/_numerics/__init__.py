@@ -1,0 +1,1 @@
+"""The arithmetic of MX, which every backend written in Python shares."""

@@ -1,0 +1,52 @@
+"""Where bytes lie: FP4 two to a byte, and the operators' scales in pairs."""
+
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_mxquant._numerics import axes
+from jax_mxquant._spec.encodings import Stored
+from jax_mxquant._spec.requests import Paired, Quantize
+from jax_mxquant._spec.schemes import Blocks, Shape
+
+_Codes = TypeVar("_Codes", Array, np.ndarray)
+
+
+def pack(even: _Codes, odd: _Codes) -> _Codes:
+    return (even | odd << 4).astype(jnp.uint8)
+
+
+def unpack(data: _Codes) -> _Codes:
+    """One code in each byte."""
+    shifts = np.array([0, 4], np.uint8).reshape(*[1] * data.ndim, 2)
+    return (data[..., None] >> shifts & 15).reshape(*data.shape[:-1], 2 * data.shape[-1])
+
+
+def _to_paired(stored: Stored, blocks: Blocks, shape: Shape) -> Paired:
+    """The operators' layout. Along one axis of tiles, scales repeat across the other."""
+    scales = {}
+    for axis in blocks.axes:
+        pairs = axes.split(axes.pad_to_multiple(stored.scale, 2, axis), axis, 2)
+        across = Blocks(tuple(other - 1 for other in blocks.axes if other != axis), blocks.size)
+        repeated = axes.repeat(jnp.moveaxis(pairs, axis, -1), across, (*shape, 2))
+        scales[axis] = repeated.view(jnp.float8_e8m0fnu)
+    return Paired(stored.data, scales)
+
+
+def from_paired(paired: Array, blocks: Blocks, shape: Shape) -> Array:
+    """Scale bytes, from the paired scales along the last blocked axis."""
+    *across, axis = blocks.axes
+    scale = axes.merge(jnp.moveaxis(paired.view(jnp.uint8), -1, axis), axis)
+    for other in across:
+        scale = lax.slice_in_dim(scale, 0, None, blocks.size, other)
+    return axes.first(scale, blocks.count(shape[axis]), axis)
+
+
+def arrange(request: Quantize, stored: list[Stored], shape: Shape) -> list[Stored] | list[Paired]:
+    """The results of a request, with scales in the layout that it asks for."""
+    if not request.in_pairs:
+        return stored
+    pairs = zip(stored, request.schemes, strict=True)
+    return [_to_paired(each, scheme.blocks, shape) for each, scheme in pairs]

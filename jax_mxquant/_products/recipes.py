@@ -1,0 +1,90 @@
+"""Recipes: how each operand of a layer's three products is quantized."""
+
+import dataclasses
+from typing import Any
+
+from jax_mxquant._arrays import arguments
+from jax_mxquant._spec.formats import FormatLike, as_format
+
+
+def _require(options: object, allowed: str, kind: Any, *fields: str) -> None:
+    for field in fields:
+        if not isinstance(value := getattr(options, field), kind):
+            raise TypeError(f"{field} must be {allowed}; got {value!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantizer:
+    """How one operand of one product is quantized. The options are those of `quantize`,
+    but `scale_rule` is "rceil" by default.
+
+    Blocks run along the product's last contraction axis. With `tiles` they are square, and also
+    span the operand's last free axis, so a weight is the same forward and backward.
+    """
+
+    format: FormatLike
+    _: dataclasses.KW_ONLY
+    scale_rule: str | None = None
+    round_mode: str = "rint"
+    block_size: int | None = None
+    tiles: bool = False
+
+    def __post_init__(self) -> None:
+        rule = arguments.as_scale_rule(self.scale_rule, as_format(self.format), default="rceil")
+        scheme = arguments.as_scheme(1, self.format, -1, self.block_size, rule, self.round_mode)
+        # Spellings and defaults are settled, so that equal quantizers compare equal.
+        object.__setattr__(self, "format", scheme.format.name)
+        object.__setattr__(self, "scale_rule", rule)
+        object.__setattr__(self, "block_size", scheme.blocks.size)
+        _require(self, "a bool", bool, "tiles")
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """How the two operands of a product are quantized. None leaves one as it is.
+
+    With `hadamard`, both first get the same 32-point rotation along the contraction axis. That
+    leaves the exact product as it is, and spreads an outlier over its block.
+    """
+
+    lhs: Quantizer | None = None
+    rhs: Quantizer | None = None
+    _: dataclasses.KW_ONLY
+    hadamard: bool = False
+
+    def __post_init__(self) -> None:
+        _require(self, "a Quantizer or None", Quantizer | None, "lhs", "rhs")
+        _require(self, "a bool", bool, "hadamard")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The three products of a layer. One that is not given stays unquantized.
+
+    Attributes:
+      forward: input (lhs) times weight (rhs).
+      input_gradient: output gradient (lhs) times weight (rhs).
+      weight_gradient: input (lhs) times output gradient (rhs).
+    """
+
+    forward: Product = Product()
+    input_gradient: Product = Product()
+    weight_gradient: Product = Product()
+
+    def __post_init__(self) -> None:
+        _require(self, "a Product", Product, "forward", "input_gradient", "weight_gradient")
+
+
+_E4M3 = Product(Quantizer("e4m3fn"), Quantizer("e4m3fn"))
+MXFP8 = Recipe(forward=_E4M3, input_gradient=_E4M3, weight_gradient=_E4M3)
+
+# Of the scale rules, "floor" trains slightly best here: see docs/training.md.
+_FP4_INPUT = Quantizer("e2m1", scale_rule="floor")
+_FP4_WEIGHT = Quantizer("e2m1", scale_rule="floor", tiles=True)
+# Stochastic rounding is unbiased only where nothing saturates, which "rceil" ensures.
+_FP4_GRADIENT = Quantizer("e2m1", scale_rule="rceil", round_mode="stochastic")
+MXFP4 = Recipe(
+    forward=Product(_FP4_INPUT, _FP4_WEIGHT),
+    input_gradient=Product(_FP4_GRADIENT, _FP4_WEIGHT),
+    weight_gradient=Product(_FP4_INPUT, _FP4_GRADIENT, hadamard=True),
+)

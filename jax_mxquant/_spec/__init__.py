@@ -1,0 +1,1 @@
+"""Formats, schemes and requests: data only."""

@@ -1,0 +1,88 @@
+"""Whole programs, one after another in one process, so that whatever a cache carries over shows.
+
+Every product has the same shapes. All numbers lie on a coarse grid, so sums are exact in any
+order, and no rounding can tip the other way.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_mxquant as mx
+from products.test_products import MIXED, assert_close, reference
+
+SIDE, DEPTH = 32, 3
+RECIPES = {"plain": mx.Recipe(), "mxfp8": mx.MXFP8, "mixed": MIXED}
+
+
+def on_grid(x):
+    return jnp.round(jnp.clip(x, -3, 3) * 16) / 16
+
+
+@jax.custom_vjp
+def snap(x):
+    return on_grid(x)
+
+
+snap.defvjp(lambda x: (on_grid(x), None), lambda _, g: (on_grid(g),))
+
+
+def oracle_matmul(recipe):
+    def three(x, w, g):
+        results = reference(*map(np.asarray, (x, w, g)), "mk kn mn k", recipe)
+        return [jnp.asarray(each, jnp.float32) for each in results]
+
+    @jax.custom_vjp
+    def matmul(x, w):
+        return three(x, w, jnp.zeros((len(x), w.shape[1])))[0]
+
+    matmul.defvjp(lambda x, w: (matmul(x, w), (x, w)), lambda saved, g: tuple(three(*saved, g)[1:]))
+    return matmul
+
+
+def layer(matmul, on_the_left, x, w):
+    return snap(matmul(w, x) if on_the_left else matmul(x, w))
+
+
+def looped(layer):
+    return lambda xs, ws: jnp.stack([layer(x, w) for x, w in zip(xs, ws, strict=True)])
+
+
+# Each makes a function of two stacks from a layer, and all mean the same as `looped`.
+WALKS = [looped, jax.vmap, lambda layer: lambda *both: lax.map(lambda pair: layer(*pair), both)]
+WRAPPERS = [lambda f: f, jax.jit, jax.checkpoint]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_program(seed):
+    rng = np.random.default_rng(seed)
+    name = list(RECIPES)[seed % len(RECIPES)]
+    x, g, *weights = on_grid(rng.standard_normal((DEPTH + 2, 2, SIDE, SIDE), np.float32))
+    inputs = [x, *(w / 4 for w in weights)]
+    trained = sorted(rng.permutation(DEPTH + 1)[: rng.integers(1, DEPTH + 2)].tolist())
+    sides = rng.integers(2, size=DEPTH)
+    walks, inner, outer = (
+        [choices[i] for i in rng.integers(len(choices), size=DEPTH)]
+        for choices in (WALKS, WRAPPERS, WRAPPERS)
+    )
+
+    def ours(x, *weights):
+        matmul = partial(mx.matmul, recipe=RECIPES[name])
+        for i, w in enumerate(weights):
+            x = outer[i](walks[i](inner[i](partial(layer, matmul, sides[i]))))(x, w)
+        return (x * g).sum()
+
+    def expected(x, *weights):
+        matmul = jnp.matmul if name == "plain" else oracle_matmul(RECIPES[name])
+        for side, w in zip(sides, weights, strict=True):
+            x = looped(partial(layer, matmul, side))(x, w)
+        return (x * g).sum()
+
+    wanted = jax.tree.leaves(jax.value_and_grad(expected, trained)(*inputs))
+    step = WRAPPERS[rng.integers(2)](jax.value_and_grad(ours, trained))
+    assert_close(jax.tree.leaves(step(*inputs)), wanted)
+    assert all(each.any() for each in wanted[1:])
