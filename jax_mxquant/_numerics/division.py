@@ -19,8 +19,10 @@ def quotient(numerator: Array, denominator: Array) -> Array:
 
 
 def in_hardware(numerator: Array, denominator: Array) -> Array:
-    # A divisor that depends on the numerator is neither a constant nor a broadcast.
-    divisor = jnp.where(numerator < BINADE, INFINITY, denominator)
+    # A divisor that depends on the numerator is no broadcast. The barrier sees to that also where
+    # the numerator is a constant.
+    subnormal = numerator < lax.optimization_barrier(jnp.int32(BINADE))
+    divisor = jnp.where(subnormal, INFINITY, denominator)
     return as_bits(as_float(numerator) / as_float(divisor))
 
 

@@ -24,6 +24,14 @@ def check(x, **options):
     expected = [oracle.quantize(x, "nvfp4", **options), restored, restored]
     assert_same_bytes(everything(x), expected)
     assert_same_bytes(jax.jit(everything)(x), expected)
+    return everything, expected
+
+
+@pytest.mark.parametrize("deviation", [1, 3e37])
+def test_a_constant_input(deviation):
+    x = normal((64, 256), std=deviation)
+    everything, expected = check(x)
+    assert_same_bytes(jax.jit(lambda: everything(x))(), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

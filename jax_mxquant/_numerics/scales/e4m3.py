@@ -46,7 +46,8 @@ def divide(bits: Array, factor: Array, element: Element, native: bool = False) -
 
 
 def multiply(magnitude: Array, factor: Array, dtype: np.dtype) -> Array:
-    product = as_bits(magnitude * as_float(factor & MAGNITUDE))
+    # The first mask only stops XLA from moving a constant in the magnitude over to the scale.
+    product = as_bits(as_float(as_bits(magnitude) & MAGNITUDE) * as_float(factor & MAGNITUDE))
     return floats.narrow(jnp.minimum(product, constant(float(jnp.finfo(dtype).max))), dtype)
 
 
