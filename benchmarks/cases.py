@@ -15,7 +15,12 @@ import numpy as np
 import jax_mxquant as mx
 
 AXES: dict[str, Any] = {"rows": -1, "columns": -2, "tiles": (-2, -1), "middle": -3}
-_QWIX_TYPES = {("e4m3fn", 32): "mxfp8", ("e4m3fn", 16): "mxfp8_16", ("e2m1", 32): "mxfp4", ("nvfp4", 16): "nvfp4"}
+_QWIX_TYPES = {
+    ("e4m3fn", 32): "mxfp8",
+    ("e4m3fn", 16): "mxfp8_16",
+    ("e2m1", 32): "mxfp4",
+    ("nvfp4", 16): "nvfp4",
+}
 QUANTIZING = ("operator", "quantize")
 
 

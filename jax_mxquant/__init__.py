@@ -5,12 +5,13 @@ from jax_mxquant._arrays.array import MXArray
 from jax_mxquant._arrays.operators import dynamic_block_mx_quant, dynamic_mx_quant
 from jax_mxquant._arrays.quantization import dequantize, fake_quantize, quantize, quantize_dual
 from jax_mxquant._arrays.report import ErrorReport, error_report
-from jax_mxquant._products.fronts import dot_general, matmul
-from jax_mxquant._products.recipes import MXFP4, MXFP8, Product, Quantizer, Recipe
+from jax_mxquant._products.fronts import dot_general, einsum, matmul, ragged_dot
+from jax_mxquant._products.recipes import MXFP4, MXFP8, NVFP4, Product, Quantizer, Recipe
 
 __all__ = [
     "MXFP4",
     "MXFP8",
+    "NVFP4",
     "ErrorReport",
     "MXArray",
     "Product",
@@ -20,11 +21,13 @@ __all__ = [
     "dot_general",
     "dynamic_block_mx_quant",
     "dynamic_mx_quant",
+    "einsum",
     "error_report",
     "fake_quantize",
     "matmul",
     "quantize",
     "quantize_dual",
+    "ragged_dot",
 ]
 
 _serialization.publish(__name__)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import Saveable
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.extend.core import Literal, Primitive
+from jax.interpreters import batching, mlir, partial_eval
 from jax.interpreters.xla import apply_primitive
 
 
@@ -20,20 +21,18 @@ class Target(NamedTuple):
     platforms: tuple[str, ...]
     partitioned: bool = False  # whether XLA may still cut the call up over devices
     for_export: bool = False
+    devices: int = 1
 
 
 def target(ctx: mlir.LoweringRuleContext) -> Target:
     operands: Any = ctx.avals_in
-    module, mesh = ctx.module_context, max((x.sharding.mesh for x in operands), key=_size)
+    module = ctx.module_context
+    mesh = max((x.sharding.mesh for x in operands), key=lambda mesh: mesh.size)
     # A mesh given to jit(in_shardings=...) shows only in the number of devices.
     devices = getattr(module.axis_context, "num_devices", mesh.size)
     accounted = math.prod(mesh.shape[name] for name in (*mesh.explicit_axes, *mesh.manual_axes))
     platforms = tuple(ctx.platforms or module.platforms)
-    return Target(platforms, devices > accounted, module.lowering_parameters.for_export)
-
-
-def _size(mesh: Any) -> int:
-    return mesh.size
+    return Target(platforms, devices > accounted, module.lowering_parameters.for_export, devices)
 
 
 def define_eager_call(primitive: Primitive) -> None:
@@ -50,9 +49,41 @@ def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     batching.fancy_primitive_batchers[primitive] = batch
 
 
+def let_policies_see_a_dot(primitive: Primitive, describe: Callable[..., Any]) -> None:
+    """Has `jax.checkpoint` keep a result wherever its policy would keep a `dot_general`'s.
+
+    `describe` gets the primitive's parameters, and gives its dimension numbers and dtype.
+    """
+
+    def split(policy: Any, unknown: Any, available: Any, equation: Any) -> Any:
+        """Returns the equation for each pass; whether its result is unknown, and is at hand in the
+        backward pass; and the operands that must be kept."""
+        pairs = zip(equation.invars, available, strict=True)
+        needed = [var for var, at_hand in pairs if not at_hand and not isinstance(var, Literal)]
+        if any(unknown):
+            return None, equation, [True], [True], needed
+        dimension_numbers, dtype = describe(**equation.params)
+        verdict = policy(
+            lax.dot_general_p,
+            *(var.aval for var in equation.invars[:2]),
+            dimension_numbers=dimension_numbers,
+            precision=None,
+            preferred_element_type=dtype,
+            out_sharding=None,
+        )
+        if verdict is True or verdict is Saveable:
+            return equation, None, [False], [False], []
+        return equation, equation, [False], [True], needed
+
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = split
+
+
 def partitions(x: ShapedArray) -> list[Any]:
     """The explicit mesh axes over which each axis of x is cut."""
-    spec = x.sharding.spec
+    return spec_partitions(x.sharding.spec)
+
+
+def spec_partitions(spec: Any) -> list[Any]:
     return list(spec.partitions if hasattr(spec, "partitions") else spec)
 
 

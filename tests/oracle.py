@@ -208,3 +208,10 @@ def dynamic_block_mx_quant(x, format, round_mode="rint", **algorithm):
     rule = _rule(**algorithm)
     y, scale = quantize(x, format, axis=(-2, -1), round_mode=round_mode, scale_rule=rule)
     return y, _in_pairs(spread(scale, x.shape, -2), -1), _in_pairs(spread(scale, x.shape, -1), -2)
+
+
+def hadamard(size):
+    """Entry (i, j) is -1 to the number of bits that i and j share, with some rows flipped."""
+    flipped = [0, 1, 2, 5, 6, 9, 10, 13, 14, 15, 16, 19, 25, 27, 29, 30]
+    signs = [[(i & j).bit_count() + (i in flipped) for j in range(size)] for i in range(size)]
+    return (-1.0) ** np.array(signs)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,8 @@ class MXArray:
       tensor_scale: for NVFP4 only, the float32 that multiplies the scales of each matrix.
     """
 
-    __slots__ = ("_encoding", "_stored")
+    __slots__ = ("_encoding", "_stored", "_transposed_from")
+    __array_ufunc__ = None  # so that NumPy leaves `x @ q` to us
 
     def __init__(
         self,
@@ -81,6 +82,7 @@ class MXArray:
         ):
             encoding = encoding._replace(remainders=blocks.remainders(encoding.shape(stored.data)))
         self._stored, self._encoding = stored, encoding
+        self._transposed_from: MXArray | None = None
 
     @classmethod
     def from_ascend(
@@ -167,7 +169,17 @@ class MXArray:
     @property
     def mT(self) -> "MXArray":  # noqa: N802
         """The same values with the last two axes swapped."""
-        return _transpose(self)
+        if self._transposed_from is not None:
+            return self._transposed_from
+        result = _transpose(self)
+        if isinstance(result.data, jax.core.Tracer):  # Outside a trace it would keep both alive.
+            result._transposed_from = self
+        return result
+
+    if TYPE_CHECKING:  # The products set these.
+
+        def __matmul__(self, other: Any) -> Array: ...
+        def __rmatmul__(self, other: Any) -> Array: ...
 
     @property
     def _leading_axes(self) -> int:
@@ -231,6 +243,11 @@ def parts(q: MXArray) -> tuple[Stored, Encoding]:
     """The leaves and their encoding, once it is checked that they fit each other."""
     leaves.check(q._stored, q._encoding)
     return q._stored, q._encoding
+
+
+def transposed_from(q: MXArray) -> MXArray | None:
+    """The array whose `mT` q is, if that was taken in this trace."""
+    return q._transposed_from
 
 
 def _is_out_of_range(index: int, length: int) -> bool:

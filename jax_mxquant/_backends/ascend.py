@@ -13,12 +13,12 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.backend import backends as live_backends
 
-from jax_mxquant._backends.xla.dequantize import dequantize
+from jax_mxquant._backends.xla.dequantize import values
 from jax_mxquant._numerics import packing
 from jax_mxquant._spec import operator_options as vendor
 from jax_mxquant._spec.encodings import Encoding, Stored
 from jax_mxquant._spec.formats import ACLNN_NUMBERS, Format
-from jax_mxquant._spec.requests import Dequantize, Paired, Quantize, RoundTrip
+from jax_mxquant._spec.requests import Paired, Quantize, RoundTrip
 from jax_mxquant._spec.schemes import Scheme
 
 TARGET = "jax_mxquant_aclnn"
@@ -42,7 +42,7 @@ class AscendKernel:
         _register(self)
         if isinstance(request, RoundTrip):
             encoding = Encoding.of(request.scheme.format, request.scheme.blocks, x.dtype, x.shape)
-            return dequantize(Dequantize(encoding, x.dtype), _stored(request.scheme, x))
+            return values(encoding, _stored(request.scheme, x), x.dtype)
         return [(_call if request.in_pairs else _stored)(scheme, x) for scheme in request.schemes]
 
 

@@ -12,12 +12,14 @@ from jax_mxquant._backends.ascend import AscendKernel
 from jax_mxquant._backends.gpu.folding import GpuKernel
 from jax_mxquant._backends.kernel import Kernel
 from jax_mxquant._backends.xla.dequantize import dequantize
+from jax_mxquant._backends.xla.dot import dot
 from jax_mxquant._backends.xla.quantize import quantize, round_trip
 from jax_mxquant._compat import Target
+from jax_mxquant._spec.products import Dot
 from jax_mxquant._spec.requests import Dequantize, Quantize, Request, RoundTrip
 
 KERNELS: dict[str, Kernel] = {"gpu": GpuKernel(), "ascend": AscendKernel()}
-_PURE_JAX: dict[type, Callable[..., Any]] = {
+_ELEMENTWISE: dict[type, Callable[..., Any]] = {
     Quantize: quantize,
     RoundTrip: round_trip,
     Dequantize: dequantize,
@@ -43,12 +45,13 @@ def choose(backend: str | None, request: Request, x: Any, target: Target) -> str
     return backend
 
 
-def run(backend: str, request: Request, results: Any, *operands: Any) -> Any:
+def run(backend: str, request: Request, target: Target, results: Any, *operands: Any) -> Any:
     """Traces a request, whose results are to have the types `results`."""
+    if backend == "xla" and isinstance(request, Dot):
+        return dot(request, target, results, *operands)
     if backend == "xla":
-        return sharding.automatically(
-            partial(_PURE_JAX[type(request)], request), results, *operands
-        )
+        walk = partial(_ELEMENTWISE[type(request)], request, target)
+        return sharding.automatically(walk, results, *operands)
     granules = _granules(request, operands[0].ndim)
     compute = partial(KERNELS[backend].run, request)
     return sharding.shard_by_shard(compute, results, granules, *operands)

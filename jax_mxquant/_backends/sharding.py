@@ -18,21 +18,64 @@ from jax_mxquant import _compat
 from jax_mxquant._spec.schemes import Shape
 
 
+def names(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a PartitionSpec."""
+    return (entry,) if isinstance(entry, str) else entry or ()
+
+
+def mesh_of(types: Any) -> Any:
+    """That of a tree of types, of which some may not be on it."""
+    return max((type.sharding.mesh for type in jax.tree.leaves(types)), key=lambda mesh: mesh.size)
+
+
+def with_partitions(placed: NamedSharding, entries: Sequence[Any]) -> NamedSharding:
+    return NamedSharding(placed.mesh, placed.spec.update(partitions=entries))
+
+
 def _cut_whole(like: ShapedArray, granules: Sequence[int], shape: Shape) -> NamedSharding:
     """The sharding of `like`, less the axes on which `shape` would not be cut at granules."""
     mesh, spec = like.sharding.mesh, []
     for entry, length, granule in zip(_compat.partitions(like), shape, granules, strict=False):
-        names = (entry,) if isinstance(entry, str) else entry or ()
-        shards = math.prod(mesh.shape[name] for name in names)
+        shards = math.prod(mesh.shape[name] for name in names(entry))
         spec.append(entry if shards == 1 or length % (shards * granule) == 0 else None)
-    spec += [None] * (len(shape) - len(spec))
-    return NamedSharding(mesh, like.sharding.spec.update(partitions=spec))
+    return with_partitions(like.sharding, spec + [None] * (len(shape) - len(spec)))
 
 
 def result_type(like: ShapedArray, shape: Shape, dtype: DTypeLike) -> ShapedArray:
     """A type whose leading axes are sharded as those of `like`, where they divide evenly."""
     sharding = _cut_whole(like, [1] * len(shape), shape)
     return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def merged(like: ShapedArray, start: int, count: int) -> ShapedArray:
+    """The type with `count` axes from `start` on as one, which is cut over all their mesh axes."""
+    shape, entries, run = list(like.shape), _compat.partitions(like), slice(start, start + count)
+    shape[run], entries[run] = [math.prod(shape[run])], [sum(map(names, entries[run]), ()) or None]
+    return like.update(shape=tuple(shape), sharding=with_partitions(like.sharding, entries))
+
+
+def reshaped(x: Array, type: ShapedArray) -> Array:
+    is_explicit = type.sharding.mesh.explicit_axes
+    return lax.reshape(x, type.shape, out_sharding=type.sharding if is_explicit else None)
+
+
+def placed_as(x: Array, type: ShapedArray) -> Array:
+    differs = type.sharding.mesh.explicit_axes and jax.typeof(x).sharding != type.sharding
+    return jax.sharding.reshard(x, type.sharding) if differs else x
+
+
+def replicated(x: Array) -> Array:
+    """x, whole on each device along the explicit axes."""
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.sharding.reshard(x, NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x
+
+
+def gathered(tree: Any, target: _compat.Target) -> Any:
+    """The same along the automatic axes, also of a mesh that the types do not show."""
+    mesh = mesh_of(jax.tree.map(jax.typeof, tree))
+    if mesh.empty:
+        mesh = jax.sharding.AbstractMesh((target.devices,), ("devices",))
+    return lax.with_sharding_constraint(tree, NamedSharding(mesh, jax.P()))
 
 
 def of_gradient(primal: ShapedArray, order: Sequence[int], out: ShapedArray) -> Any:
@@ -48,9 +91,9 @@ def _without_reduced(x: Array) -> Array:
     """`P(reduced=...)` only says what the gradient will be, and few operations accept it."""
     like = jax.typeof(x)
     mesh = like.sharding.mesh
-    if names := _compat.reduced_manual_axes(like):
-        x = lax.pcast(x, tuple(sorted(names)), to="varying")
-    if like.sharding.spec.reduced - names:
+    if manual := _compat.reduced_manual_axes(like):
+        x = lax.pcast(x, tuple(sorted(manual)), to="varying")
+    if like.sharding.spec.reduced - manual:
         return jax.sharding.reshard(x, NamedSharding(mesh, jax.P(*_compat.partitions(like))))
     return x
 
@@ -64,7 +107,7 @@ def shard_shape(x: ShapedArray, granules: Sequence[int]) -> Shape:
 
 def automatically(function: Callable[..., Any], results: Any, *operands: Any) -> Any:
     """Calls `function`, and leaves it to XLA to arrive at the shardings of the types `results`."""
-    mesh = jax.typeof(jax.tree.leaves(operands)[0]).sharding.mesh
+    mesh = mesh_of(jax.tree.map(jax.typeof, operands))
     if not mesh.explicit_axes:
         return function(*jax.tree.map(_without_reduced, operands))
     shardings = jax.tree.map(lambda result: result.sharding, results)
@@ -105,6 +148,6 @@ def vary_alike(*arrays: Array) -> list[Array]:
     varying = [_compat.varying_axes(jax.typeof(array)) for array in arrays]
     missing = [tuple(sorted(frozenset().union(*varying) - own)) for own in varying]
     return [
-        lax.pcast(array, names, to="varying") if names else array
-        for array, names in zip(arrays, missing, strict=True)
+        lax.pcast(array, axes, to="varying") if axes else array
+        for array, axes in zip(arrays, missing, strict=True)
     ]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_mxquant._numerics import elements, floats, scales
-from jax_mxquant._numerics.floats import as_float, constant
+from jax_mxquant._numerics.floats import as_bits, as_float, constant
 from jax_mxquant._numerics.scales import e8m0
 from jax_mxquant._spec.formats import E4M3FN, E5M2, Element, Format
 from jax_mxquant._spec.schemes import Scheme
@@ -43,6 +43,28 @@ def decode(format: Format, dtype: np.dtype, codes: Array, factor: Array) -> Arra
             absolute == element.largest_code + 1, constant(np.inf, dtype), magnitude
         )
     return _assemble(format, dtype, magnitude, sign, factor, is_nan)
+
+
+def lift(format: Format, dtype: np.dtype) -> float:
+    """A power of two that keeps the multiplier of `decode_lifted` clear of the subnormals."""
+    return 1 if dtype == jnp.float16 else max(2 / elements.unit(format.element), 1)
+
+
+def decode_lifted(
+    format: Format, dtype: np.dtype, words: Array, position: int, factor: Array
+) -> Array:
+    """`decode` times `lift` in float32, in a third of the instructions, for a product.
+
+    Where `decode` would saturate or give NaN, and near the top of the range, this is not finite.
+    It flushes subnormals, as the product would.
+    """
+    times = elements.unit(format.element) * lift(format, dtype)
+    value = elements.decode(format.element, words, position) * scales.of(format).multiplier(
+        factor, times
+    )
+    if dtype == jnp.float16 or format.has_tensor_scale:  # Otherwise `dtype` holds the value.
+        return as_float(floats.widen(floats.narrow(as_bits(value), dtype), dtype))
+    return value
 
 
 def round_trip(

@@ -4,8 +4,7 @@ A primitive's parameters are its `request`, the `backend` that was asked for, an
 its operands.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -15,6 +14,7 @@ from jax.interpreters import ad, mlir
 
 from jax_mxquant import _compat
 from jax_mxquant._backends import choice, sharding
+from jax_mxquant._compat import Target
 from jax_mxquant._spec.requests import Request
 
 _PRIMITIVES: dict[str, Primitive] = {}
@@ -45,7 +45,9 @@ def no_derivative(name: str, *_: Any, **__: Any) -> NoReturn:
     raise NoDerivativeError(
         f"{name} has no derivative, because stored MX codes cannot carry one. Use "
         "jax_mxquant.fake_quantize for the straight-through gradient, or pass the input "
-        "through jax.lax.stop_gradient."
+        "through jax.lax.stop_gradient. A product's backward pass keeps such codes too: to "
+        "differentiate a gradient, leave no jit, scan or checkpoint between the outer derivative "
+        "and the product, or use a recipe that quantizes the forward product alone."
     )
 
 
@@ -53,39 +55,67 @@ class NoDerivativeError(TypeError):
     pass
 
 
-def define(name: str, *, jvp: Callable[..., Any] | None = None) -> None:
-    """Registers a primitive. Its `jvp` gets the request, the backend, primals and tangents."""
+def _whole(request: Request, backend: str | None, target: Target, *operands: Any) -> Any:
+    return request, operands
+
+
+def define(
+    name: str,
+    *,
+    result_types: Callable[..., Any] = _result_types,
+    decompose: Callable[..., Any] = _whole,
+    batch: Callable[..., Any] = _batch_leading,
+    jvp: Callable[..., Any] | None = None,
+    transpose: Callable[..., Any] | None = None,
+) -> Primitive:
+    """Registers a primitive. Each rule gets the request, and operands as trees.
+
+    For pure JAX, `decompose` may do part of the work with other primitives. It returns the request
+    that is left, and its operands.
+    """
 
     def abstract_eval(*leaves: ShapedArray, request: Request, tree: Any, **_: Any) -> list[Any]:
-        return jax.tree.leaves(_result_types(request, *tree.unflatten(leaves)))
+        return jax.tree.leaves(result_types(request, *tree.unflatten(leaves)))
 
     def lower(
         ctx: mlir.LoweringRuleContext, *leaves: Any, request: Request, backend: Any, tree: Any
     ) -> Any:
-        types = tree.unflatten(ctx.avals_in)
-        chosen = choice.choose(backend, request, types[0], _compat.target(ctx))
-        run = partial(choice.run, chosen, request, _result_types(request, *types))
-        return mlir.lower_fun(lambda *each: jax.tree.leaves(run(*tree.unflatten(each))))(
-            ctx, *leaves
+        types, target = tree.unflatten(ctx.avals_in), _compat.target(ctx)
+        chosen = choice.choose(backend, request, types[0], target)
+        results = jax.tree.unflatten(
+            jax.tree.structure(request.result_types(*types)), ctx.avals_out
         )
 
-    def batch(leaves: Any, axes: Any, *, request: Request, backend: Any, tree: Any) -> Any:
-        results, axis = _batch_leading(request, backend, *map(tree.unflatten, (leaves, axes)))
+        def run(*leaves: Any) -> list[Any]:
+            prepare = decompose if chosen == "xla" else _whole
+            rest, operands = prepare(request, backend, target, *tree.unflatten(leaves))
+            return jax.tree.leaves(choice.run(chosen, rest, target, results, *operands))
+
+        return mlir.lower_fun(run)(ctx, *leaves)
+
+    def batch_leaves(leaves: Any, axes: Any, *, request: Request, backend: Any, tree: Any) -> Any:
+        results, axis = batch(request, backend, tree.unflatten(leaves), tree.unflatten(axes))
         results = jax.tree.leaves(results)
         return results, [axis] * len(results)
 
-    def differentiate(
-        primals: Sequence[Any], tangents: Sequence[Any], *, request: Any, backend: Any, tree: Any
-    ) -> Any:
+    def jvp_leaves(primals: Any, tangents: Any, *, request: Any, backend: Any, tree: Any) -> Any:
         if jvp is None:
             no_derivative(name)
-        result, tangent = jvp(request, backend, *map(tree.unflatten, (primals, tangents)))
+        result, tangent = jvp(request, backend, tree.unflatten(primals), tree.unflatten(tangents))
         return [result], [tangent]
+
+    def transpose_leaves(results: Any, *leaves: Any, request: Any, backend: Any, tree: Any) -> Any:
+        assert transpose
+        gradient = transpose(request, backend, *results, *tree.unflatten(leaves))
+        return [gradient if ad.is_undefined_primal(leaf) else None for leaf in leaves]
 
     _PRIMITIVES[name] = primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(abstract_eval)
     _compat.define_eager_call(primitive)
-    _compat.define_batching(primitive, batch)
+    _compat.define_batching(primitive, batch_leaves)
     mlir.register_lowering(primitive, lower)
-    ad.primitive_jvps[primitive] = differentiate
+    ad.primitive_jvps[primitive] = jvp_leaves
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose_leaves
+    return primitive

@@ -1,35 +1,38 @@
-"""`dot_general` and `matmul` in MX formats."""
+"""The public products. Each only says which axes are multiplied with which."""
 
 import operator
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_mxquant._arrays import arguments
 from jax_mxquant._arrays.arguments import Input
 from jax_mxquant._arrays.array import MXArray
-from jax_mxquant._arrays.quantization import dequantize
-from jax_mxquant._products import layers
-from jax_mxquant._products.layers import Axes, Layer, OutSharding
-from jax_mxquant._products.recipes import MXFP8, Recipe
+from jax_mxquant._products import subscripts as notation
+from jax_mxquant._products.recipes import Recipe
+from jax_mxquant._products.request import Options, call, multiply
+from jax_mxquant._spec.products import Axes
+
+Operand: TypeAlias = Input | MXArray
+OutSharding: TypeAlias = NamedSharding | PartitionSpec | None
 
 
 def dot_general(
-    lhs: Input | MXArray,
-    rhs: Input | MXArray,
+    lhs: Operand,
+    rhs: Operand,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
-    recipe: Recipe = MXFP8,
+    recipe: Recipe | None = None,
     key: Array | None = None,
     out_sharding: OutSharding = None,
+    backend: str | None = None,
 ) -> Array:
     """`jax.lax.dot_general` in MX formats, with quantized products for both gradients too.
 
@@ -37,43 +40,93 @@ def dot_general(
     own last contraction axis, and accumulates in float32.
 
     Args:
-      lhs: the input. An `MXArray` is used as it is, and gets no gradient.
+      lhs: the input. An `MXArray` is used as it is, stays packed, and gets no gradient.
       rhs: the weight, likewise.
       dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
       precision: passed on to the three products.
       preferred_element_type: the result's dtype. The default is the operands' common dtype.
-      recipe: how each operand of each product is quantized.
+      recipe: how each operand of each product is quantized. None is `MXFP8` for two arrays, and
+        quantizes nothing if either is an `MXArray`.
       key: a fresh key for each call, if a product that runs rounds stochastically.
       out_sharding: the result's sharding on an explicit mesh, as in `jax.lax.dot_general`.
+      backend: None for the fastest that applies, or "xla".
     """
-    operands = _checked(lhs, rhs, recipe, key)
-    pairs = _as_dimension_numbers(dimension_numbers)
-    precision = tuple(precision) if isinstance(precision, list) else precision
-    if preferred_element_type is not None:
-        preferred_element_type = arguments.as_float_dtype(
-            preferred_element_type, "preferred_element_type"
-        )
-    return _dot_general(
-        *operands, key, recipe, pairs, precision, preferred_element_type, out_sharding
-    )
+    options = Options(recipe, precision, preferred_element_type, out_sharding, backend)
+    return call(_dot_general, _as_dimension_numbers(dimension_numbers), options, key, lhs, rhs)
 
 
 def matmul(
-    lhs: Input | MXArray, rhs: Input | MXArray, *, recipe: Recipe = MXFP8, key: Array | None = None
+    lhs: Operand,
+    rhs: Operand,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    recipe: Recipe | None = None,
+    key: Array | None = None,
+    out_sharding: OutSharding = None,
+    backend: str | None = None,
 ) -> Array:
     """`jax.numpy.matmul` in MX formats: leading axes broadcast. See `dot_general`."""
-    return _matmul(*_checked(lhs, rhs, recipe, key), key, recipe)
+    options = Options(recipe, precision, preferred_element_type, out_sharding, backend)
+    return call(_matmul, None, options, key, lhs, rhs)
 
 
-def _checked(lhs: Any, rhs: Any, recipe: Recipe, key: Array | None) -> tuple[Any, Any]:
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"recipe must be a Recipe, such as MXFP8 or MXFP4; got {recipe!r}")
-    if key is not None:
-        arguments.check_key(key, "stochastic")
-    return (
-        lhs if isinstance(lhs, MXArray) else arguments.as_input(lhs, "lhs"),
-        rhs if isinstance(rhs, MXArray) else arguments.as_input(rhs, "rhs"),
-    )
+def einsum(
+    subscripts: str,
+    lhs: Operand,
+    rhs: Operand,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    recipe: Recipe | None = None,
+    key: Array | None = None,
+    out_sharding: OutSharding = None,
+    backend: str | None = None,
+) -> Array:
+    """`jax.numpy.einsum` of two operands in MX formats. rhs is the weight. See `dot_general`."""
+    if not isinstance(subscripts, str):
+        raise TypeError(f"subscripts must be a string such as 'mk,kn->mn'; got {subscripts!r}")
+    options = Options(recipe, precision, preferred_element_type, out_sharding, backend)
+    return call(notation.einsum, subscripts, options, key, lhs, rhs)
+
+
+def ragged_dot(
+    lhs: Operand,
+    rhs: Operand,
+    group_sizes: ArrayLike,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    recipe: Recipe | None = None,
+    key: Array | None = None,
+    out_sharding: OutSharding = None,
+    backend: str | None = None,
+) -> Array:
+    """`jax.lax.ragged_dot` in MX formats, for mixtures of experts. See `dot_general`.
+
+    Args:
+      lhs: tokens `[M, K]`, sorted by group.
+      rhs: one matrix for each group, `[G, K, N]`.
+      group_sizes: how many tokens each group has, `[G]`. Rows past the last group give zeros.
+    """
+    sizes = group_sizes if isinstance(group_sizes, Array) else np.asarray(group_sizes)
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes must be an array of integers; got {sizes.dtype}")
+    rows = (getattr(lhs, "shape", None) or [len(lhs)])[0]  # type: ignore[arg-type]
+    if not isinstance(sizes, jax.core.Tracer) and isinstance(rows, int):
+        known = np.asarray(sizes)
+        if (known < 0).any() or known.sum() > rows:
+            raise ValueError(
+                f"group_sizes must not be negative, and sum to at most the {rows} rows of lhs; "
+                f"got {known}"
+            )
+    options = Options(recipe, precision, preferred_element_type, out_sharding, backend)
+    return call(_ragged_dot, None, options, key, lhs, rhs, sizes)
+
+
+# The room of MXArray lies below this one.
+MXArray.__matmul__ = matmul  # type: ignore[method-assign]
+MXArray.__rmatmul__ = lambda q, x: matmul(x, q)  # type: ignore[method-assign]
 
 
 def _as_dimension_numbers(value: Any) -> lax.DotDimensionNumbers:
@@ -87,47 +140,29 @@ def _as_dimension_numbers(value: Any) -> lax.DotDimensionNumbers:
     return (a, b), (c, d)
 
 
-def _values(lhs: Any, rhs: Any, recipe: Recipe) -> tuple[Array, Array, Recipe]:
-    """Dequantizes an operand that is in an MX format already, and takes it out of the recipe."""
-    operands = {"lhs": lhs, "rhs": rhs}
-    for side, gradient in (("lhs", "weight_gradient"), ("rhs", "input_gradient")):
-        if isinstance(operands[side], MXArray):
-            operands[side] = dequantize(lax.stop_gradient(operands[side]))
-            names = "forward", gradient
-            products = {name: replace(getattr(recipe, name), **{side: None}) for name in names}
-            recipe = replace(recipe, **products)
-    return operands["lhs"], operands["rhs"], recipe
+def _as_axes(ndim: int, batch: tuple[int, ...], summed: tuple[int, ...]) -> Axes:
+    named = batch + summed
+    if len(set(named)) != len(named) or not all(0 <= axis < ndim for axis in named):
+        raise ValueError(
+            f"dimension_numbers must name different axes from 0 to {ndim - 1} of an operand "
+            f"of rank {ndim}; got contracting axes {summed} and batch axes {batch}"
+        )
+    return Axes(batch, tuple(axis for axis in range(ndim) if axis not in named), summed)
 
 
-@partial(jax.jit, static_argnums=range(3, 8), inline=True)
-def _dot_general(
-    lhs: Any,
-    rhs: Any,
-    key: Array | None,
-    recipe: Recipe,
-    dimension_numbers: Any,
-    precision: lax.PrecisionLike,
-    dtype: np.dtype | None,
-    out_sharding: OutSharding,
-) -> Array:
-    lhs, rhs, recipe = _values(lhs, rhs, recipe)
+def _dot_general(dimension_numbers: Any, options: Options, key: Any, lhs: Any, rhs: Any) -> Array:
     summed, batch = dimension_numbers
-    lhs_axes, rhs_axes = map(Axes.of, (lhs.ndim, rhs.ndim), batch, summed)
+    lhs_axes, rhs_axes = map(_as_axes, (lhs.ndim, rhs.ndim), batch, summed)
     for left, right in (summed, batch):
         if [lhs.shape[axis] for axis in left] != [rhs.shape[axis] for axis in right]:
             raise ValueError(
                 f"dimension_numbers must pair axes of equal length; got {dimension_numbers} for "
                 f"shapes {lhs.shape} and {rhs.shape}"
             )
-    if dtype is None:
-        dtype = np.dtype(lhs.dtype if lhs.dtype == rhs.dtype else jnp.float32)
-    layer = Layer(lhs_axes, rhs_axes, recipe, precision, dtype, out_sharding)
-    return layers.apply(layer, lhs, rhs, key)
+    return multiply((lhs_axes, rhs_axes), options, key, lhs, rhs)
 
 
-@partial(jax.jit, static_argnums=3, inline=True)
-def _matmul(lhs: Any, rhs: Any, key: Array | None, recipe: Recipe) -> Array:
-    lhs, rhs, recipe = _values(lhs, rhs, recipe)
+def _matmul(_: None, options: Options, key: Any, lhs: Any, rhs: Any) -> Array:
     arguments.require_rank(lhs.ndim, 1, "lhs")
     arguments.require_rank(rhs.ndim, 1, "rhs")
     if lhs.shape[-1] != rhs.shape[-min(rhs.ndim, 2)]:
@@ -135,19 +170,20 @@ def _matmul(lhs: Any, rhs: Any, key: Array | None, recipe: Recipe) -> Array:
             f"the last axis of lhs must be as long as the first of rhs's matrices; got shapes "
             f"{lhs.shape} and {rhs.shape}"
         )
-    # Counted from the end, the leading axes that only one operand really has are free axes of it.
-    leading = range(-len(jnp.broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2])) - 2, -2)
-    left, right = ({i: x.shape[i] for i in leading if -i <= x.ndim} for x in (lhs, rhs))
-    batch = [i for i in left if left[i] == right.get(i)]
-    left_only = [i for i in left if i not in batch and right.get(i, 1) == 1]
-    right_only = [i for i in right if i not in batch + left_only]
-    rows, columns = [-2] * (lhs.ndim > 1), [-1] * (rhs.ndim > 1)
-    lhs = lax.squeeze(lhs, [i for i in left if i in right_only])
-    rhs = lax.squeeze(rhs, [i for i in right if i in left_only])
-    summed = [lhs.ndim - 1], [max(rhs.ndim - 2, 0)]
-    lhs_batch, rhs_batch = (
-        [sorted(batch + own).index(i) for i in batch] for own in (left_only, right_only)
-    )
-    result = dot_general(lhs, rhs, (summed, (lhs_batch, rhs_batch)), recipe=recipe, key=key)
-    places = batch + left_only + rows + right_only + columns
-    return result.transpose(layers.ordered(range(result.ndim), by=places))
+    m, n = "m" * (lhs.ndim > 1), "n" * (rhs.ndim > 1)
+    return notation.einsum(f"...{m}k,...k{n}->...{m}{n}", options, key, lhs, rhs)
+
+
+def _ragged_dot(_: None, options: Options, key: Any, lhs: Any, rhs: Any, sizes: Any) -> Array:
+    if (
+        lhs.ndim != 2
+        or rhs.ndim != 3
+        or rhs.shape[:2] != (*sizes.shape, lhs.shape[1])
+        or not sizes.size
+    ):
+        raise ValueError(
+            "lhs, rhs and group_sizes must have the shapes [M, K], [G, K, N] and [G], with G above "
+            f"0; got {lhs.shape}, {rhs.shape} and {sizes.shape}"
+        )
+    axes = Axes((), (0,), (1,)), Axes((), (2,), (1,))
+    return multiply(axes, options, key, lhs, rhs, jnp.asarray(sizes).astype(jnp.int32))

@@ -1,10 +1,12 @@
 """Recipes: how each operand of a layer's three products is quantized."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from jax_mxquant._arrays import arguments
 from jax_mxquant._spec.formats import FormatLike, as_format
+from jax_mxquant._spec.products import Rounding, Step
 
 
 def _require(options: object, allowed: str, kind: Any, *fields: str) -> None:
@@ -43,8 +45,8 @@ class Quantizer:
 class Product:
     """How the two operands of a product are quantized. None leaves one as it is.
 
-    With `hadamard`, both first get the same 32-point rotation along the contraction axis. That
-    leaves the exact product as it is, and spreads an outlier over its block.
+    With `hadamard`, both first get the same rotation along the contraction axis, over 32 points or
+    with NVFP4 16. That leaves the exact product as it is, and spreads an outlier over its block.
     """
 
     lhs: Quantizer | None = None
@@ -75,6 +77,32 @@ class Recipe:
         _require(self, "a Product", Product, "forward", "input_gradient", "weight_gradient")
 
 
+@functools.lru_cache(maxsize=256)
+def steps(recipe: Recipe, input_is_stored: bool, weight_is_stored: bool) -> tuple[Step, Any]:
+    """The forward step, and those for the gradients. A stored operand is not quantized again."""
+    is_stored = {"input": input_is_stored, "weight": weight_is_stored, "gradient": False}
+
+    def rounding(quantizer: Any, role: str, operand: str) -> Rounding | None:
+        if quantizer is None or is_stored[operand]:
+            return None
+        options = quantizer.block_size, quantizer.scale_rule, quantizer.round_mode, quantizer.tiles
+        return Rounding(as_format(quantizer.format), *options, role, is_weight=operand == "weight")
+
+    def step(name: str, left: str, right: str) -> Step:
+        product: Product = getattr(recipe, name)
+        sizes = [as_format(each.format).block_size for each in (product.lhs, product.rhs) if each]
+        roundings = (
+            rounding(product.lhs, f"{name}.lhs", left),
+            rounding(product.rhs, f"{name}.rhs", right),
+        )
+        return Step(roundings, min(sizes, default=32) if product.hadamard else 1)
+
+    return step("forward", "input", "weight"), (
+        step("input_gradient", "gradient", "weight"),
+        step("weight_gradient", "input", "gradient"),
+    )
+
+
 _E4M3 = Product(Quantizer("e4m3fn"), Quantizer("e4m3fn"))
 MXFP8 = Recipe(forward=_E4M3, input_gradient=_E4M3, weight_gradient=_E4M3)
 
@@ -83,8 +111,15 @@ _FP4_INPUT = Quantizer("e2m1", scale_rule="floor")
 _FP4_WEIGHT = Quantizer("e2m1", scale_rule="floor", tiles=True)
 # Stochastic rounding is unbiased only where nothing saturates, which "rceil" ensures.
 _FP4_GRADIENT = Quantizer("e2m1", scale_rule="rceil", round_mode="stochastic")
-MXFP4 = Recipe(
-    forward=Product(_FP4_INPUT, _FP4_WEIGHT),
-    input_gradient=Product(_FP4_GRADIENT, _FP4_WEIGHT),
-    weight_gradient=Product(_FP4_INPUT, _FP4_GRADIENT, hadamard=True),
+
+
+def _four_bit_recipe(x: Quantizer, weight: Quantizer, gradient: Quantizer) -> Recipe:
+    return Recipe(
+        Product(x, weight), Product(gradient, weight), Product(x, gradient, hadamard=True)
+    )
+
+
+MXFP4 = _four_bit_recipe(_FP4_INPUT, _FP4_WEIGHT, _FP4_GRADIENT)
+NVFP4 = _four_bit_recipe(
+    Quantizer("nvfp4"), Quantizer("nvfp4", tiles=True), Quantizer("nvfp4", round_mode="stochastic")
 )

@@ -10,7 +10,6 @@ from jax import lax
 from support import normal
 
 import jax_mxquant as mx
-from jax_mxquant._products import hadamard
 
 MATRICES = ((1,), (0,)), ((), ())
 Q = mx.Quantizer
@@ -133,15 +132,13 @@ def test_matmul_broadcasts_as_numpy_does(shapes):
 
 
 def test_hadamard_rotation():
-    np.testing.assert_array_equal(hadamard.MATRIX @ hadamard.MATRIX.T, 32 * np.eye(32))
-    np.testing.assert_array_equal(np.abs(hadamard.MATRIX), 1)
     x, w, g = (normal(shape, jnp.float32, i) for i, shape in enumerate([(40, 8), (8, 6), (40, 6)]))
 
     def weight_gradient(product):
         return products(partial(mx.matmul, recipe=mx.Recipe(weight_gradient=product)), x, w, g)[2:]
 
     assert_close(weight_gradient(mx.Product(hadamard=True)), [x.T @ g])
-    rotation = np.kron(np.eye(2), hadamard.MATRIX.T)[:, :40] / np.sqrt(32)
+    rotation = np.kron(np.eye(2), oracle.hadamard(32).T)[:, :40] / np.sqrt(32)
     left, right = (
         oracle.fake_quantize(rotation @ each, "e2m1", jnp.float32, axis=0, scale_rule="rceil")
         for each in (x, g)
@@ -198,14 +195,14 @@ def test_an_mx_array_is_used_as_it_is():
     options = {"format": "e5m2", "axis": -1}  # which e4m3fn along the other axis cannot hold
     stored = oracle.fake_quantize(w, **options)
     expected = reference(x, stored, g, "mk kn mn k", mx.Recipe(mx.Product(e4m3), mx.Product(e4m3)))
-    out, pullback = jax.vjp(mx.matmul, x, mx.quantize(w, **options))
+    out, pullback = jax.vjp(partial(mx.matmul, recipe=mx.MXFP8), x, mx.quantize(w, **options))
     dx, dw = pullback(g)
     assert_close([out, dx], expected[:2])
     assert not np.asarray(dw.data).view(np.uint8).any()
 
     recipe = mx.Recipe(mx.Product(None, e4m3), weight_gradient=mx.Product(None, e4m3))
     expected = reference(oracle.fake_quantize(x, "e5m2", axis=0), w, g, "mk kn mn k", recipe)
-    out, pullback = jax.vjp(partial(mx.matmul, mx.quantize(x, "e5m2", axis=0)), w)
+    out, pullback = jax.vjp(partial(mx.matmul, mx.quantize(x, "e5m2", axis=0), recipe=mx.MXFP8), w)
     assert_close([out, *pullback(g)], expected[::2])
 
 
@@ -264,7 +261,7 @@ def test_batched_sixteen_bit_gradients(dtype, recipe):
 @pytest.mark.parametrize("side", [0, 1])
 def test_the_rotation_holds_over_the_whole_range(dtype, exponent, side):
     """A power of two that moves from one operand to the other leaves their product as it is."""
-    operands = [np.tile(hadamard.MATRIX[:, 3:4] * 1.5, (2, 1)), normal((64, 1), std=0.01)]
+    operands = [np.tile(oracle.hadamard(32)[:, 3:4] * 1.5, (2, 1)), normal((64, 1), std=0.01)]
     operands = [each.astype(dtype) for each in operands]
     recipe = mx.Recipe(mx.Product(Q("e2m1"), Q("e2m1"), hadamard=True))
 

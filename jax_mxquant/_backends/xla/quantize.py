@@ -1,6 +1,7 @@
 """Quantizes in two passes: one for the scales, and one for the elements."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ from jax import Array, lax
 from jax_mxquant._backends.xla import fusion
 from jax_mxquant._backends.xla.dequantize import factors_over
 from jax_mxquant._backends.xla.fusion import boundary
+from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes, codec, floats, noise, packing, scales
 from jax_mxquant._spec.encodings import Stored
-from jax_mxquant._spec.requests import Paired, Quantize, RoundTrip
+from jax_mxquant._spec.requests import Quantize, RoundTrip
 from jax_mxquant._spec.schemes import Blocks, Scheme
 
 _LANES = 8
@@ -19,23 +21,29 @@ _LANES = 8
 _LONGEST_FUSED_REDUCTION = 32
 
 
-def quantize(request: Quantize, x: Array, seeds: Array | None) -> list[Stored] | list[Paired]:
-    stored = [_quantize(scheme, x, seeds) for scheme in request.schemes]
+def quantize(request: Quantize, target: Target, x: Array, seeds: Array | None) -> list[Any]:
+    stored = [_quantize(scheme, target, x, seeds) for scheme in request.schemes]
     return packing.arrange(request, stored, x.shape)
 
 
-def round_trip(request: RoundTrip, x: Array, seeds: Array | None) -> Array:
-    scheme = request.scheme
+def round_trip(request: RoundTrip, target: Target, x: Array, seeds: Array | None) -> Array:
+    return rounded(request.scheme, x, seeds)
+
+
+def rounded(scheme: Scheme, x: Array, seeds: Array | None = None) -> Array:
     others = _beside_x(scheme, x, seeds, *_scales(scheme, x))
     return codec.round_trip(scheme, x.dtype, floats.float32_bits(x), *others)
 
 
-def _quantize(scheme: Scheme, x: Array, seeds: Array | None) -> Stored:
+def _quantize(scheme: Scheme, target: Target, x: Array, seeds: Array | None) -> Stored:
     scale, tensor_scale = _scales(scheme, x)
     operands = [x, *_beside_x(scheme, x, seeds, scale, tensor_scale)]
     if scheme.format.packed:
         # Pairs vectorize only while their scale is a constant, so a ragged end gets its own loop.
         run = fusion.pair_run(scheme.blocks)
+        # The pairs of one block of 16 fill half a vector. Two blocks might lie on two devices.
+        if run == 2 * _LANES and x.shape[-1] % (2 * run) == 0 and target.devices == 1:
+            run *= 2
         data = axes.in_runs(partial(_encode_pairs, scheme), operands, -1, run)
         data = axes.first(data, (x.shape[-1] + 1) // 2, -1)
     else:
@@ -63,10 +71,13 @@ def _encode_bytes(scheme: Scheme, x: Array, *others: Array) -> Array:
 def _encode_pairs(scheme: Scheme, *runs: Array) -> Array:
     """Encodes the even and the odd elements side by side, so that a lane makes a whole byte."""
     x, factors, *draws = (axes.split(axes.pad_to_multiple(run, 2, -1), -1, 2) for run in runs)
-    one_scale = scheme.blocks.granule(-1) % 2 == 0
+    block, pairs = scheme.blocks.granule(-1), x.shape[-2]
 
     def encode(parity: int, bits: Array) -> Array:
-        factor = factors[..., 0 if one_scale else parity]
+        factor = factors[..., parity * (block % 2)]  # In a block of even length, a pair has one.
+        if (block, pairs) == (2 * _LANES, 2 * _LANES):
+            in_first = lax.broadcasted_iota(jnp.int32, factor.shape, factor.ndim - 1) < _LANES
+            factor = jnp.where(in_first, factor[..., :1], factor[..., -1:])
         return codec.encode(scheme, bits, factor, *(each[..., parity] for each in draws))
 
     even, odd = _pair_bits(x)

@@ -27,6 +27,9 @@ class Arithmetic(Protocol):
     def multiply(self, magnitude: Array, factor: Array, dtype: np.dtype) -> Array:
         """The `dtype` bits of an element's magnitude times the scale's, kept finite."""
 
+    def multiplier(self, factor: Array, times: float) -> Array:
+        """The scale times a power of two as a float32, which is not finite for a NaN block."""
+
     def product_sign(self, sign: Array, factor: Array) -> Array:
         """That of an element times the scale, as 0 or 1. A NaN block is positive."""
 

@@ -51,5 +51,9 @@ def multiply(magnitude: Array, factor: Array, dtype: np.dtype) -> Array:
     return floats.narrow(jnp.minimum(product, constant(float(jnp.finfo(dtype).max))), dtype)
 
 
+def multiplier(factor: Array, times: float) -> Array:
+    return as_float(factor) * times
+
+
 def product_sign(sign: Array, factor: Array) -> Array:
     return (sign ^ (factor < 0).astype(sign.dtype)) & (~is_nan(factor)).astype(sign.dtype)

@@ -1,5 +1,7 @@
 """Scales that are powers of two. The factor is the scale byte c, which stands for 2^(c - 127)."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -72,6 +74,16 @@ def multiply(magnitude: Array, factor: Array, dtype: np.dtype) -> Array:
     normal = ((as_bits(magnitude) >> shift) + offset).astype(jnp.uint32)
     finite = jnp.minimum(normal, constant(float(info.max), dtype)).astype(jnp.int32)
     return jnp.where(as_bits(magnitude) < smallest_normal, subnormal, finite)
+
+
+def multiplier(factor: Array, times: float) -> Array:
+    shift = int(math.log2(times))
+    exponent = (
+        jnp.minimum(factor + shift, _NAN)
+        if shift >= 0
+        else jnp.where(is_nan(factor), _NAN, jnp.maximum(factor + shift, 0))
+    )
+    return as_float(exponent << MANTISSA_BITS)
 
 
 def product_sign(sign: Array, factor: Array) -> Array:

@@ -1,0 +1,98 @@
+"""Products of operands as they lie, with no thought for a mesh."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_mxquant import _compat
+from jax_mxquant._backends.xla.dequantize import values
+from jax_mxquant._backends.xla.dot import ragged
+from jax_mxquant._backends.xla.dot.chunked import Product
+from jax_mxquant._backends.xla.dot.window import Window
+from jax_mxquant._compat import Target
+from jax_mxquant._numerics.groups import Bounds
+from jax_mxquant._spec.products import LHS, RHS, SIDES, Dot, Ragged
+
+
+def stored_side(request: Dot, lhs: Any, rhs: Any) -> int | None:
+    """The side that stays packed: of two stored ones, the larger."""
+    sides = [side for side in (RHS, LHS) if request.encodings[side]]
+    if request.ragged:
+        return RHS if request.ragged is Ragged.KEPT and RHS in sides else None
+    if len(sides) == 2 and (lhs.data.size > rhs.data.size if is_static(lhs, rhs) else False):
+        return LHS
+    return sides[0] if sides else None
+
+
+def is_static(*operands: Any) -> bool:
+    return not any(jax.export.is_symbolic_dim(leaf.size) for leaf in jax.tree.leaves(operands))
+
+
+def multiply(request: Dot, target: Target, lhs: Any, rhs: Any, bounds: Bounds | None) -> Array:
+    pair, side = (lhs, rhs), stored_side(request, lhs, rhs)
+    in_loops = target.platforms == ("cpu",) and is_static(lhs, rhs)
+
+    def array(side: int) -> Array:
+        encoding = request.encodings[side]
+        return values(encoding, pair[side], encoding.dtype) if encoding else pair[side]
+
+    if any(0 in request.shape(side, pair[side]) for side in SIDES):
+        result = request.result_types(lhs, rhs, None, bounds and bounds.ends)
+        return jnp.zeros_like(jax.tree.leaves(lhs)[0], result.dtype, result.shape)
+    if bounds is None:
+        if side is None or not in_loops:
+            return dense(request, target, array(LHS), array(RHS))
+        return _stored(
+            request, side, array(1 - side), Window.over(pair[side], request.encodings[side])
+        )
+    rounding = request.step.roundings[RHS]
+    window = Window.over(
+        rhs, request.encodings[RHS], rounding and rounding.scheme(request.axes[RHS], 3)
+    )
+    if not in_loops:
+        return _ragged_dot(request, array(LHS), window.values() if rounding else array(RHS), bounds)
+    if request.ragged is Ragged.SUMMED:
+        return ragged.one_matrix_each(request, array(LHS), array(RHS), bounds)
+    return ragged.each_by_its_matrix(request, array(LHS), window, bounds)
+
+
+def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: Any = None) -> Array:
+    # The CPU lacks some 16-bit products before jax 0.12, and those that it has are slower.
+    if "cpu" in target.platforms or lhs.dtype != rhs.dtype:
+        lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
+    gain: Any = jnp.float32(request.gain)
+    if out_sharding and (unreduced := out_sharding.spec.unreduced):
+        lhs, rhs = _compat.ending_in_a_sum(lhs), _compat.ending_in_a_sum(rhs)
+        gain = jax.sharding.reshard(gain, jax.P(reduced=unreduced))
+    dimensions, precision = request.dimension_numbers, request.precision
+    result = lax.dot_general(
+        lhs, rhs, dimensions, precision, jnp.float32, out_sharding=out_sharding
+    )
+    return (result if request.gain == 1 else result * gain).astype(request.dtype)
+
+
+def _stored(request: Dot, side: int, x: Array, window: Window) -> Array:
+    product = Product(request.axes[1 - side], request.axes[side], request.precision, request.gain)
+    result = product(x.astype(jnp.float32), window, request.dtype)
+    if side == RHS:
+        return result
+    batch, split = len(product.axes.batch), len(product.axes.batch) + len(product.x_axes.kept)
+    return result.transpose([*range(batch), *range(split, result.ndim), *range(batch, split)])
+
+
+def _ragged_dot(request: Dot, lhs: Array, rhs: Array, bounds: Bounds) -> Array:
+    """XLA's own, whose groups start at row 0, and which leaves later rows undefined."""
+    if lhs.dtype != rhs.dtype:
+        lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
+    rows = lax.broadcasted_iota(jnp.int32, (lhs.shape[0], 1), 0)
+    inside = (bounds.starts[0] <= rows) & (rows < bounds.ends[-1])
+    sizes = jnp.diff(bounds.ends, prepend=jnp.int32(0))
+    by_matrix = request.ragged is Ragged.KEPT
+    if not by_matrix:
+        lhs, rhs = jnp.where(inside, lhs, 0), jnp.where(inside, rhs, 0)
+    dimensions = lax.RaggedDotDimensionNumbers(request.dimension_numbers, [0], [0] * by_matrix)
+    result = lax.ragged_dot_general(lhs, rhs, sizes, dimensions, request.precision, jnp.float32)
+    result = jnp.where(inside, result, 0) if by_matrix else result
+    return (result * request.gain).astype(request.dtype)

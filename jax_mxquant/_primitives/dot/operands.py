@@ -1,0 +1,143 @@
+"""What a step does to each operand before they are multiplied: align, rotate and quantize it."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_mxquant._backends import sharding
+from jax_mxquant._backends.xla.dot import rounds_as_it_reads
+from jax_mxquant._compat import Target
+from jax_mxquant._numerics import axes as arrays
+from jax_mxquant._numerics import groups, hadamard
+from jax_mxquant._primitives.quantize import dequantize, quantize
+from jax_mxquant._primitives.rules import NoDerivativeError
+from jax_mxquant._spec.encodings import Encoding
+from jax_mxquant._spec.products import LHS, RHS, SIDES, Axes, Dot, Ragged, Rounding, replaced
+from jax_mxquant._spec.requests import Quantize, RoundTrip
+
+
+class Arrangement:
+    """The linear part: groups of tokens are aligned, and then one axis is rotated."""
+
+    def __init__(self, rotation: int, group_sizes: Array | None = None, granule: int = 1) -> None:
+        self.rotation, self.group_sizes, self.granule = rotation, group_sizes, granule
+
+    def __bool__(self) -> bool:
+        return self.rotation > 1 or self.group_sizes is not None
+
+    def apply(self, x: Array, axis: int) -> Array:
+        return _sharded_alike(partial(self._apply, axis), x, self.group_sizes) if self else x
+
+    def undo(self, y: Array, axis: int, length: int) -> Array:
+        """The transpose of `apply`, whose input had `length` along the axis."""
+
+        def transposed(y: Array, sizes: Array | None) -> Array:
+            like = arrays.first(y, length, axis)
+            return jax.linear_transpose(lambda x: self._apply(axis, x, sizes), like)(y)[0]
+
+        return _sharded_alike(transposed, y, self.group_sizes) if self else y
+
+    def _apply(self, axis: int, x: Array, sizes: Array | None) -> Array:
+        if sizes is not None:
+            x = groups.align(x, sizes, self.granule)
+        return hadamard.rotate(x, axis - x.ndim, self.rotation) if self.rotation > 1 else x
+
+
+def _sharded_alike(function: Callable[..., Array], x: Array, *others: Any) -> Array:
+    like = jax.typeof(x)
+    if not like.sharding.mesh.explicit_axes:
+        return sharding.automatically(function, None, x, *others)
+    unsharded = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (x, *others))
+    result = jax.eval_shape(function, *unsharded)
+    type = sharding.result_type(like, result.shape, result.dtype)
+    return sharding.automatically(function, type, x, *others)
+
+
+def values(operand: Any, encoding: Encoding | None) -> Array:
+    """An operand as an array. Stored codes get no gradient."""
+    return operand if encoding is None else dequantize(encoding, jax.lax.stop_gradient(operand))
+
+
+def rounded(
+    rounding: Rounding | None, axes: Axes, backend: str | None, x: Array, key: Array | None
+) -> Array:
+    if rounding is None:
+        return x
+    return _quantize(RoundTrip(rounding.scheme(axes, x.ndim)), rounding, backend, x, key)
+
+
+def kept_for_later(
+    rounding: Rounding | None, axes: Axes, backend: str | None, x: Array, key: Any, dtype: np.dtype
+) -> tuple[Any, Encoding | None]:
+    """The values of `rounded` in `dtype`, as MX bytes wherever that can be done."""
+    if rounding is None:
+        return x, None
+    scheme = rounding.scheme(axes, x.ndim)
+    if not jax.export.is_symbolic_dim(x.shape[-1]):
+        try:
+            [stored] = _quantize(Quantize((scheme,)), rounding, backend, x, key)
+            return stored, Encoding.of(scheme.format, scheme.blocks, dtype, x.shape)
+        except NoDerivativeError:  # This is itself being differentiated, which needs the values.
+            pass
+    return rounded(rounding, axes, backend, x, key).astype(dtype), None
+
+
+def rounded_dtype(before: np.dtype, arranged: np.dtype) -> np.dtype:
+    """A rotation gives float32. bfloat16 holds its MX values, and is multiplied faster."""
+    return before if before == jnp.bfloat16 else arranged
+
+
+def _quantize(request: Any, rounding: Rounding, backend: str | None, x: Array, key: Any) -> Any:
+    if not rounding.is_stochastic:
+        return quantize(request, backend, x)
+    if key is None:
+        raise ValueError(
+            f"recipe.{rounding.role} rounds stochastically, so it needs a key from "
+            "jax.random.key, a fresh one at each step; got key=None"
+        )
+
+    def with_one_key(x: Array, key: Array) -> Any:
+        # Each operand of each product has noise of its own.
+        own = jax.random.fold_in(key, np.uint32(zlib.crc32(rounding.role.encode())))
+        return quantize(request, backend, x, own)
+
+    function: Callable[..., Any] = with_one_key
+    for _ in range(key.ndim):
+        function = jax.vmap(function)
+    return function(x, key)
+
+
+def quantize_apart(
+    request: Dot, backend: str | None, target: Target | None, *operands: Any
+) -> tuple[Dot, tuple[Any, ...]]:
+    """Applies the request's step with the quantizing primitives, which choose their own backends.
+
+    Returns the product that is left to do, and its operands.
+    """
+    *pair, key, sizes = operands
+    step, rotation = request.step, Arrangement(request.step.rotation)
+    for side in SIDES:
+        x, axes, rounding = pair[side], request.axes[side], step.roundings[side]
+        if side == RHS and target and rounds_as_it_reads(request, target):
+            continue
+        if rotation:
+            x = values(x, request.encodings[side])
+            request = request.replace(encodings=replaced(request.encodings, side, None))
+        if rounding is None:
+            pair[side] = rotation.apply(x, axes.summed[-1])
+            continue
+        # Tiles start afresh in each group, and a tensor scale does not see rows past the last.
+        spans_tokens = rounding.tiles or rounding.format.has_tensor_scale
+        by_group = request.ragged is Ragged.KEPT and side == LHS and spans_tokens
+        alignment = Arrangement(1, sizes if by_group else None, rounding.block_size**rounding.tiles)
+        arranged = rotation.apply(alignment.apply(x, 0), axes.summed[-1])
+        result = alignment.undo(rounded(rounding, axes, backend, arranged, key), 0, x.shape[0])
+        pair[side], step = result.astype(rounded_dtype(x.dtype, result.dtype)), step.without(side)
+    gain = request.gain * hadamard.gain(step.rotation)
+    return request.replace(step=step._replace(rotation=1), gain=gain), (*pair, None, sizes)
