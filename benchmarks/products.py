@@ -57,6 +57,9 @@ def gpt_oss() -> tuple[Program, Program]:
 def experts(kind: str, sizes: np.ndarray, shape: tuple[int, int]) -> tuple[Program, Program]:
     """The baseline multiplies all tokens by one float32 matrix, and quantizes nothing."""
     x, w = normal((sizes.sum(), shape[0]), "float32", 1), normal((len(sizes), *shape), "float32")
+    plain = Program(jnp.matmul, (x, w[0]))
+    if "bfloat16" in kind:
+        x, w = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
 
     def with_gradients(product: Callable[..., jax.Array], x: jax.Array, w: Any, *sizes: Any) -> Any:
         out, pullback = jax.vjp(lambda x, w: product(x, w, *sizes), x, w)
@@ -71,7 +74,7 @@ def experts(kind: str, sizes: np.ndarray, shape: tuple[int, int]) -> tuple[Progr
             ours = Program(partial(with_gradients, product), (x, w, sizes))
             return ours, Program(partial(with_gradients, jnp.matmul), (x, w[0]))
         ours = Program(product, (x, w, sizes))
-    return ours, Program(jnp.matmul, (x, w[0]))
+    return ours, plain
 
 
 def rows(shape: tuple[int, int], rng: np.random.Generator) -> Iterator[Row]:
@@ -91,7 +94,7 @@ def rows(shape: tuple[int, int], rng: np.random.Generator) -> Iterator[Row]:
     yield Row("gpt-oss gate_up_proj, 1 token in 4 of 32", 1.5, gpt_oss)
     for least, most in (128, 256), (512, 1024):
         sizes = rng.integers(least, most, 4).astype(np.int32)
-        for kind in ("stored MXFP4", "float32", "MXFP8", "MXFP8 with gradients"):
+        for kind in ("stored MXFP4", "float32", "bfloat16", "MXFP8", "MXFP8 with gradients"):
             name = f"ragged_dot {kind}, {least} to {most} tokens"
             yield Row(name, 1.5, partial(experts, kind, sizes, (2880, 5760)))
 

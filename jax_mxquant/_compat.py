@@ -39,6 +39,16 @@ def define_eager_call(primitive: Primitive) -> None:
     primitive.def_impl(partial(apply_primitive, primitive))
 
 
+def expand_if_unreduced(primitive: Primitive, types: Callable[..., Any], expand: Any) -> None:
+    """From jax 0.12, only JAX's own primitives can be lowered with an unreduced result."""
+
+    def is_unreduced(*operands: Any, **params: Any) -> bool:
+        return any(result.sharding.spec.unreduced for result in types(*operands, **params))
+
+    if jax.__version_info__ >= (0, 12):
+        primitive.is_high, primitive.to_lojax = is_unreduced, expand  # type: ignore[method-assign]
+
+
 def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     def batch(_: Any, operands: Any, axes: Any, **params: Any) -> Any:
         if any(axis is not None for axis in axes):

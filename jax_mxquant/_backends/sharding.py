@@ -83,7 +83,9 @@ def of_gradient(primal: ShapedArray, order: Sequence[int], out: ShapedArray) -> 
     mesh, axes = out.sharding.mesh, _compat.partitions(primal)
     if not mesh.explicit_axes:
         return None
-    spec = jax.P(*(axes[axis] for axis in order), unreduced=primal.sharding.spec.reduced)
+    # Newer jax hands over the gradient's type, and older jax the primal's.
+    unreduced = primal.sharding.spec.reduced | primal.sharding.spec.unreduced
+    spec = jax.P(*(axes[axis] for axis in order), unreduced=unreduced)
     return NamedSharding(mesh, spec)
 
 

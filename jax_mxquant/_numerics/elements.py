@@ -117,8 +117,8 @@ def decode(element: Element, words: Array, position: Array | int = 0) -> Array:
     magnitude = _in_half(element, (1 << element.bits - 1) - 1)
     half = on_top >> 16 - element.bits - _HALF.nmant + element.mantissa_bits & magnitude - (1 << 15)
     if element.has_nan and not element.has_infinity:
-        is_nan = half & magnitude > _in_half(element, element.largest_code)
-        half = jnp.where(is_nan, half | constant(np.nan, np.float16), half)
+        # All ones, the code of NaN, carry into the one bit of exponent that float16 has more.
+        half |= half + _in_half(element, 1) & _in_half(element, 1 << element.bits - 1)
     return _from_half(half)
 
 

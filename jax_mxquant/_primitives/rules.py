@@ -5,6 +5,7 @@ its operands.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import jax
@@ -77,21 +78,16 @@ def define(
     def abstract_eval(*leaves: ShapedArray, request: Request, tree: Any, **_: Any) -> list[Any]:
         return jax.tree.leaves(result_types(request, *tree.unflatten(leaves)))
 
-    def lower(
-        ctx: mlir.LoweringRuleContext, *leaves: Any, request: Request, backend: Any, tree: Any
-    ) -> Any:
-        types, target = tree.unflatten(ctx.avals_in), _compat.target(ctx)
+    def trace(target: Target, *leaves: Any, request: Request, backend: Any, tree: Any) -> Any:
+        types = tree.unflatten(map(jax.typeof, leaves))
         chosen = choice.choose(backend, request, types[0], target)
-        results = jax.tree.unflatten(
-            jax.tree.structure(request.result_types(*types)), ctx.avals_out
-        )
+        prepare = decompose if chosen == "xla" else _whole
+        rest, operands = prepare(request, backend, target, *tree.unflatten(leaves))
+        results = result_types(request, *types)
+        return jax.tree.leaves(choice.run(chosen, rest, target, results, *operands))
 
-        def run(*leaves: Any) -> list[Any]:
-            prepare = decompose if chosen == "xla" else _whole
-            rest, operands = prepare(request, backend, target, *tree.unflatten(leaves))
-            return jax.tree.leaves(choice.run(chosen, rest, target, results, *operands))
-
-        return mlir.lower_fun(run)(ctx, *leaves)
+    def lower(ctx: mlir.LoweringRuleContext, *leaves: Any, **params: Any) -> Any:
+        return mlir.lower_fun(partial(trace, _compat.target(ctx), **params))(ctx, *leaves)
 
     def batch_leaves(leaves: Any, axes: Any, *, request: Request, backend: Any, tree: Any) -> Any:
         results, axis = batch(request, backend, tree.unflatten(leaves), tree.unflatten(axes))
@@ -113,6 +109,7 @@ def define(
     primitive.multiple_results = True
     primitive.def_abstract_eval(abstract_eval)
     _compat.define_eager_call(primitive)
+    _compat.expand_if_unreduced(primitive, abstract_eval, partial(trace, Target(("any",))))
     _compat.define_batching(primitive, batch_leaves)
     mlir.register_lowering(primitive, lower)
     ad.primitive_jvps[primitive] = jvp_leaves

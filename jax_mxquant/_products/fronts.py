@@ -112,7 +112,7 @@ def ragged_dot(
     sizes = group_sizes if isinstance(group_sizes, Array) else np.asarray(group_sizes)
     if not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"group_sizes must be an array of integers; got {sizes.dtype}")
-    rows = (getattr(lhs, "shape", None) or [len(lhs)])[0]  # type: ignore[arg-type]
+    rows, *_ = (*np.shape(lhs), None)
     if not isinstance(sizes, jax.core.Tracer) and isinstance(rows, int):
         known = np.asarray(sizes)
         if (known < 0).any() or known.sum() > rows:

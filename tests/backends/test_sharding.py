@@ -10,6 +10,7 @@ import oracle
 import pytest
 from jax import NamedSharding, P
 from jax.sharding import AxisType
+from products.reference import assert_close
 from support import COLLECTIVES, assert_same_bytes, lowered, needs_mosaic, normal
 
 import jax_mxquant as mx
@@ -242,3 +243,126 @@ def test_a_tensor_scale_is_the_only_collective(kind, format, shape, spec, collec
     assert_same_bytes(compiled(sharded), [oracle.quantize(x, format), restored, restored])
     found = re.findall(rf" ({COLLECTIVES.pattern})\(", compiled.as_text())
     assert [each[0] for each in found] == ["all-reduce"] * collectives
+
+
+def gathered_dtypes(text, least):
+    """Those of the arrays of `least` elements or more that move between devices."""
+    moves = r"(\w+)\[([\d,]+)\][^=]* (?:all-gather|all-to-all|collective-permute)\("
+    found = re.findall(moves, text)
+    return {dtype for dtype, shape in found if np.prod(np.int64(shape.split(","))) >= least}
+
+
+@pytest.mark.parametrize("kind", MESHES)
+@pytest.mark.parametrize(
+    ("tokens", "x_spec", "w_spec", "format"),
+    [
+        (1, P(), P("a", "b"), "e2m1"),
+        (4, P("a"), P("a"), "nvfp4"),
+        (4, P(("a", "b")), P(None, ("a", "b")), "e2m1"),
+        (32, P("a"), P("b", "a"), "e2m1"),
+        (32, P(), P("a"), "mxint8"),
+    ],
+)
+def test_a_stored_weight_moves_as_bytes_or_not_at_all(kind, tokens, x_spec, w_spec, format):
+    x, w = normal((tokens, 1024), jnp.float32), normal((512, 1024), jnp.float32, 1)
+    g, dense = normal((tokens, 512), jnp.float32, 2), oracle.fake_quantize(w, format)
+
+    def step(x, q):
+        placed = P(*(name if kind == "explicit" else None for name in x_spec))
+        options = {} if kind == "auto" else {"out_sharding": placed}
+        out, pullback = jax.vjp(lambda x: mx.matmul(x, q.mT, **options), x)
+        return out, *pullback(out * 0 + g)
+
+    with jax.set_mesh(make_mesh(kind)):
+        operands = jax.device_put(x, x_spec), mx.quantize(jax.device_put(w, w_spec), format)
+        compiled = jax.jit(step).lower(*operands).compile()
+        assert_close(compiled(*operands), [x @ dense.T, g @ dense])
+    assert gathered_dtypes(compiled.as_text(), least=w.size // 8) <= {"u8", "s8"}
+
+
+def test_a_weight_in_tensor_parallel_stays_where_it_is():
+    x, w = normal((256, 1024), jnp.float32), normal((512, 1024), jnp.float32, 1)
+    with jax.set_mesh(make_mesh("explicit")):
+        operands = jax.device_put(x, P("a")), mx.quantize(jax.device_put(w, P("b")), "mxfp4")
+        compiled = jax.jit(lambda x, q: x @ q.mT).lower(*operands).compile()
+        assert compiled(*operands).sharding.spec == P("a", "b")
+    assert not COLLECTIVES.search(compiled.as_text())
+
+
+@pytest.mark.parametrize("tokens", [4, 64])
+def test_a_stored_weight_under_in_shardings(tokens):
+    x, w = normal((tokens, 1024), jnp.float32), normal((1024, 1024), jnp.float32, 1)
+    rows, q = NamedSharding(make_mesh("auto"), P(("a", "b"))), mx.quantize(w, "mxfp4")
+    jitted = jax.jit(lambda x, q: x @ q.mT, in_shardings=rows, out_shardings=rows)
+    assert_close([jitted(x, q)], [x @ oracle.fake_quantize(w, "e2m1").T])
+    assert gathered_dtypes(jitted.lower(x, q).compile().as_text(), w.size // 8) <= {"u8"}
+
+
+def test_a_stored_weight_inside_shard_map():
+    x, w = normal((2, 512), jnp.float32), normal((256, 512), jnp.float32, 1)
+    specs = {"in_specs": (P("a"), P("b")), "out_specs": P("a", "b")}
+    mapped = jax.shard_map(lambda x, q: x @ q.mT, mesh=make_mesh("auto"), **specs)
+    got = jax.jit(mapped)(x, mx.quantize(w, "mxfp4"))
+    assert_close([got], [x @ oracle.fake_quantize(w, "e2m1").T])
+
+
+@pytest.mark.parametrize("kind", MESHES)
+@pytest.mark.parametrize(
+    ("x_spec", "w_spec"), [(P(), P("a")), (P("a"), P(("a", "b"))), (P("b"), P(None, "a", "b"))]
+)
+def test_experts(kind, x_spec, w_spec):
+    x, w = normal((24, 128), jnp.float32), normal((4, 128, 256), jnp.float32, 1)
+    g, sizes = normal((24, 256), jnp.float32, 2), np.int32([9, 0, 1, 11])
+
+    def stored(x, q):
+        return mx.ragged_dot(x, q, sizes)
+
+    def trained(x, w):
+        out, pullback = jax.vjp(
+            lambda x, w: mx.ragged_dot(x, w, sizes, recipe=mx.MXFP4, key=key), x, w
+        )
+        return out, *pullback(out * 0 + g)
+
+    key, quantize = jax.random.key(0), partial(mx.quantize, format="mxfp4", axis=1)
+    expected = [stored(x, quantize(w)), *jax.jit(trained)(x, w)]
+    with jax.set_mesh(make_mesh(kind)):
+        x, w = jax.device_put((x, w), (x_spec, w_spec))
+        compiled = jax.jit(stored).lower(x, quantize(w)).compile()
+        assert_close([compiled(x, quantize(w)), *jax.jit(trained)(x, w)], expected)
+    assert gathered_dtypes(compiled.as_text(), least=w.size // 16) <= {"u8"}
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_vmap_over_sharded_tokens_only_sums_gradients(kind, depth):
+    x, w = normal((16, 8, 64), jnp.float32), normal((64, 32), jnp.float32, 1)
+
+    def gradient(x, w, depth=depth):
+        def layer(x, w):
+            return mx.matmul(x, w, recipe=mx.MXFP4, key=jax.random.key(0))
+
+        for _ in range(depth):
+            layer = jax.vmap(layer, (0, None))
+        return jax.grad(lambda w: jnp.square(layer(x, w)).sum())(w)
+
+    with jax.set_mesh(make_mesh(kind)):
+        operands = jax.device_put((x, w), (P(("a", "b")), P()))
+        compiled = jax.jit(gradient).lower(*operands).compile()
+        got = compiled(*operands)
+    assert_close([got], [gradient(x.reshape(-1, 64), w, depth=0)])
+    found = {match[0].replace("_", "-") for match in COLLECTIVES.finditer(compiled.as_text())}
+    assert found == {"all-reduce"}
+
+
+def test_a_result_can_stay_unreduced():
+    x, w = normal((32, 128), jnp.float32), normal((128, 32), jnp.float32, 1)
+
+    def total(x, w):
+        partial_sums = mx.matmul(x, w, out_sharding=P(unreduced={"a"}))
+        return jnp.square(jax.sharding.reshard(partial_sums, P())).sum()
+
+    with jax.set_mesh(make_mesh("explicit")):
+        operands = jax.device_put((x, w), (P(None, "a"), P("a")))
+        got = jax.jit(jax.value_and_grad(total, (0, 1)))(*operands)
+    expected = jax.value_and_grad(lambda x, w: jnp.square(mx.matmul(x, w)).sum(), (0, 1))(x, w)
+    assert_close(jax.tree.leaves(got), jax.tree.leaves(expected))

@@ -10,57 +10,10 @@ from jax import lax
 from support import normal
 
 import jax_mxquant as mx
+from products.reference import KEY, MIXED, RECIPES, assert_close, products, reference
 
 MATRICES = ((1,), (0,)), ((), ())
 Q = mx.Quantizer
-# Each operand has options of its own, so that a mix-up shows.
-MIXED = mx.Recipe(
-    forward=mx.Product(Q("e4m3fn", scale_rule="floor"), Q("e2m1", tiles=True)),
-    input_gradient=mx.Product(Q("e5m2", block_size=16), Q("e2m3", tiles=True, scale_rule="even")),
-    weight_gradient=mx.Product(Q("e1m2", round_mode="floor"), None),
-)
-
-
-def quantized(x, labels, summed, kept, quantizer):
-    if quantizer is None:
-        return oracle.float64(x)
-    if not summed:
-        return quantized(x[..., None], labels + "_", "_", kept, quantizer)[..., 0]
-    axis = [labels.index(label) for label in summed[-1] + kept[-1:] * quantizer.tiles]
-    options = dataclasses.asdict(quantizer)
-    del options["tiles"]
-    return oracle.float64(oracle.fake_quantize(x, axis=axis, **options))
-
-
-def reference(x, w, g, labels, recipe):
-    """The three products, by einsum. Labels are "lhs rhs result contraction"."""
-    left, right, out, k = labels.split(" ")
-    m, n = (
-        "".join(c for c in own if c not in other) for own, other in [(left, right), (right, left)]
-    )
-
-    def product(product, a, a_labels, a_kept, b, b_labels, b_kept, summed, result):
-        a = quantized(a, a_labels, summed, a_kept, product.lhs)
-        b = quantized(b, b_labels, summed, b_kept, product.rhs)
-        return np.einsum(f"{a_labels},{b_labels}->{result}", a, b)
-
-    return [
-        product(recipe.forward, x, left, m, w, right, n, k, out),
-        product(recipe.input_gradient, g, out, m, w, right, k, n, left),
-        product(recipe.weight_gradient, x, left, k, g, out, n, m, right),
-    ]
-
-
-def products(function, x, w, g):
-    out, pullback = jax.vjp(function, x, w)
-    return out, *pullback(g)
-
-
-def assert_close(got, expected, tolerance=2e-6):
-    for one, other in zip(got, expected, strict=True):
-        assert one.shape == other.shape
-        bound = tolerance * np.abs(oracle.float64(other)).max(initial=0)
-        np.testing.assert_allclose(oracle.float64(one), oracle.float64(other), rtol=0, atol=bound)
 
 
 @pytest.mark.parametrize("recipe", [mx.MXFP8, MIXED], ids=["mxfp8", "mixed"])
@@ -231,6 +184,13 @@ X = np.ones((2, 3), np.float32)
         (lambda: mx.dot_general(X, X, MATRICES, recipe=mx.MXFP4), ValueError, "dimension_numbers"),
         (lambda: mx.dot_general(X, X.T, MATRICES, None, int), TypeError, "preferred_element_type"),
         (lambda: mx.dot_general(X, X, (1, 2)), ValueError, r"dimension_numbers .* got \(1, 2\)"),
+        (lambda: mx.einsum("mk,kn", X, X), ValueError, "'mk,kn': an axis has lengths 3 and 2"),
+        (lambda: mx.einsum("mk,k->z", X, X), ValueError, "subscripts must fit"),
+        (lambda: mx.einsum("a,b,c", X, X), ValueError, "subscripts must fit"),
+        (lambda: mx.einsum(X, X, X), TypeError, "subscripts must be a string"),
+        (lambda: mx.matmul(X, X.T, backend="gpu"), ValueError, "'gpu' cannot run mx_dot"),
+        (lambda: mx.matmul(X, X.T, backend="tpu"), ValueError, "backend must be one of"),
+        (lambda: mx.matmul(X, X.T, out_sharding=jax.P("a")), ValueError, "out_sharding must"),
         (lambda: Q("e2m1", scale_rule="up"), ValueError, "scale_rule must"),
         (lambda: mx.Product("e2m1"), TypeError, "lhs must be a Quantizer or None; got 'e2m1'"),
         (lambda: mx.Recipe(None), TypeError, "forward must be a Product; got None"),
@@ -273,3 +233,66 @@ def test_the_rotation_holds_over_the_whole_range(dtype, exponent, side):
     moved = [each * dtype(2.0**e) for each, e in zip(operands, (exponent, -shift), strict=True)]
     np.testing.assert_array_equal(product(*moved), product(*operands) * 2.0 ** (exponent - shift))
     assert product(*operands)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("tokens", [(70,), (2, 32)])
+def test_four_bit_recipes_against_the_oracle(name, tokens):
+    """With the signs of the rotation, and the noise of each operand."""
+    x, w, g = (
+        normal(shape, jnp.float32, i)
+        for i, shape in enumerate([(*tokens, 40), (40, 36), (*tokens, 36)])
+    )
+    out, dx, dw = products(partial(mx.matmul, recipe=RECIPES[name], key=KEY), x, w, g)
+    expected = reference(x.reshape(-1, 40), w, g.reshape(-1, 36), "mk kn mn k", RECIPES[name])
+    assert_close([out.reshape(-1, 36), dx.reshape(-1, 40), dw], expected)
+
+
+def test_each_operand_has_noise_of_its_own():
+    noisy = Q("e2m1", round_mode="stochastic")
+    x, recipe = jnp.full((1, 2**14), 2.5), mx.Recipe(mx.Product(noisy, noisy))
+    mean = mx.matmul(x, x.T, recipe=recipe, key=KEY) / x.size
+    assert abs(mean - 6.25) < 0.1  # With the same noise in both, it would be 6.5.
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("btk,kn->btn", [(2, 3, 40), (40, 5)]),
+        ("nk, mk", [(5, 40), (3, 40)]),
+        ("bthk,hkd->dtb", [(2, 3, 4, 8), (4, 8, 6)]),
+        ("...k,ekn->e...n", [(2, 3, 40), (4, 40, 5)]),
+        ("...mk,...kn->...mn", [(2, 1, 3, 8), (4, 8, 5)]),
+        ("bk,bk->b", [(3, 40), (3, 40)]),
+        ("mk,kn->n", [(3, 40), (40, 5)]),
+        ("mk,kn->m", [(3, 40), (40, 5)]),
+        ("mm,mnn->mn", [(3, 3), (3, 4, 4)]),
+        ("mk,kn->mn", [(3, 1), (6, 5)]),
+        (",n->n", [(), (4,)]),
+    ],
+)
+def test_einsum_is_numpys(subscripts, shapes):
+    x, w = (normal(shape, jnp.float32, seed) for seed, shape in enumerate(shapes))
+    g = normal(np.einsum(subscripts, x, w).shape, jnp.float32, 2)
+    ours = partial(mx.einsum, subscripts, recipe=mx.Recipe())
+    assert_close(products(ours, x, w, g), products(partial(jnp.einsum, subscripts), x, w, g))
+    expected = np.einsum(subscripts, x, oracle.fake_quantize(w, "e2m1"))
+    assert_close([mx.einsum(subscripts, x, mx.quantize(w, "e2m1"))], [expected])
+
+
+def test_einsums_second_operand_is_the_weight():
+    x, w, g = (normal(s, jnp.float32, i) for i, s in enumerate([(40, 10), (36, 40), (10, 36)]))
+    out, *gradients = products(partial(mx.einsum, "km,nk->nm", recipe=MIXED), x, w, g.T)
+    assert_close([out.T, *gradients], reference(x, w, g, "km nk mn k", MIXED))
+
+
+def test_symbolic_shapes():
+    x, w, g = (normal(s, jnp.float32, i) for i, s in enumerate([(10, 40), (40, 36), (10, 36)]))
+    q = mx.quantize(w, "e2m1", axis=0)
+
+    def step(x, g):
+        return *products(mx.matmul, x, w, g), x @ q
+
+    exported = jax.export.export(jax.jit(step))(*jax.export.symbolic_args_specs((x, g), "m, _"))
+    stored = x @ oracle.fake_quantize(w, "e2m1", axis=0)
+    assert_close(exported.call(x, g), [*reference(x, w, g, "mk kn mn k", mx.MXFP8), stored])

@@ -4,19 +4,20 @@ Every product has the same shapes. All numbers lie on a coarse grid, so sums are
 order, and no rounding can tip the other way.
 """
 
+import dataclasses
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from jax import lax
 
 import jax_mxquant as mx
-from products.test_products import MIXED, assert_close, reference
+from products.reference import KEY, RECIPES, assert_close, reference
 
 SIDE, DEPTH = 32, 3
-RECIPES = {"plain": mx.Recipe(), "mxfp8": mx.MXFP8, "mixed": MIXED}
 
 
 def on_grid(x):
@@ -28,7 +29,17 @@ def snap(x):
     return on_grid(x)
 
 
-snap.defvjp(lambda x: (on_grid(x), None), lambda _, g: (on_grid(g),))
+# A rotation leaves the grid, so a gradient is first moved off the ties.
+snap.defvjp(lambda x: (on_grid(x), None), lambda _, g: (on_grid(g * np.float32(0.9973)),))
+
+# Each is the product of two matrices.
+FRONTS = [
+    mx.matmul,
+    partial(mx.dot_general, dimension_numbers=(((1,), (0,)), ((), ()))),
+    partial(mx.einsum, "mk,kn->mn"),
+    lambda a, b, **options: mx.ragged_dot(a, b[None], [SIDE], **options),
+    lambda a, b, **options: jax.vmap(lambda row: mx.matmul(row, b, **options))(a),
+]
 
 
 def oracle_matmul(recipe):
@@ -44,6 +55,13 @@ def oracle_matmul(recipe):
     return matmul
 
 
+def without(recipe, side):
+    """The recipe that is left when the operand on one side is stored."""
+    names = "forward", {"lhs": "weight_gradient", "rhs": "input_gradient"}[side]
+    steps = {name: dataclasses.replace(getattr(recipe, name), **{side: None}) for name in names}
+    return dataclasses.replace(recipe, **steps)
+
+
 def layer(matmul, on_the_left, x, w):
     return snap(matmul(w, x) if on_the_left else matmul(x, w))
 
@@ -54,32 +72,43 @@ def looped(layer):
 
 # Each makes a function of two stacks from a layer, and all mean the same as `looped`.
 WALKS = [looped, jax.vmap, lambda layer: lambda *both: lax.map(lambda pair: layer(*pair), both)]
-WRAPPERS = [lambda f: f, jax.jit, jax.checkpoint]
+WRAPPERS = [
+    lambda f: f,
+    jax.jit,
+    jax.checkpoint,
+    partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable),
+]
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_a_random_program(seed):
     rng = np.random.default_rng(seed)
-    name = list(RECIPES)[seed % len(RECIPES)]
+    name = ["plain", "mxfp8", "mixed", "mxfp4"][seed % 4]
     x, g, *weights = on_grid(rng.standard_normal((DEPTH + 2, 2, SIDE, SIDE), np.float32))
     inputs = [x, *(w / 4 for w in weights)]
     trained = sorted(rng.permutation(DEPTH + 1)[: rng.integers(1, DEPTH + 2)].tolist())
+    stored = [i + 1 not in trained and rng.random() < 0.6 for i in range(DEPTH)]
     sides = rng.integers(2, size=DEPTH)
-    walks, inner, outer = (
+    fronts, walks, inner, outer = (
         [choices[i] for i in rng.integers(len(choices), size=DEPTH)]
-        for choices in (WALKS, WRAPPERS, WRAPPERS)
+        for choices in (FRONTS, WALKS, WRAPPERS, WRAPPERS)
     )
 
     def ours(x, *weights):
-        matmul = partial(mx.matmul, recipe=RECIPES[name])
         for i, w in enumerate(weights):
+            matmul = partial(fronts[i], recipe=RECIPES[name], key=KEY)
+            w = mx.quantize(w, "e2m3") if stored[i] else w
             x = outer[i](walks[i](inner[i](partial(layer, matmul, sides[i]))))(x, w)
         return (x * g).sum()
 
     def expected(x, *weights):
-        matmul = jnp.matmul if name == "plain" else oracle_matmul(RECIPES[name])
-        for side, w in zip(sides, weights, strict=True):
-            x = looped(partial(layer, matmul, side))(x, w)
+        for i, w in enumerate(weights):
+            recipe = RECIPES[name]
+            if stored[i]:
+                w = oracle.fake_quantize(np.asarray(w), "e2m3")
+                recipe = without(recipe, "lhs" if sides[i] else "rhs")
+            matmul = jnp.matmul if name == "plain" else oracle_matmul(recipe)
+            x = looped(partial(layer, matmul, sides[i]))(x, w)
         return (x * g).sum()
 
     wanted = jax.tree.leaves(jax.value_and_grad(expected, trained)(*inputs))

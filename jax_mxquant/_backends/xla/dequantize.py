@@ -1,5 +1,8 @@
 """Dequantizes in one pass."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -7,7 +10,7 @@ from jax import Array
 from jax_mxquant._backends.xla import fusion
 from jax_mxquant._backends.xla.fusion import boundary
 from jax_mxquant._compat import Target
-from jax_mxquant._numerics import axes, codec, floats, packing, scales
+from jax_mxquant._numerics import axes, codec, packing, scales
 from jax_mxquant._spec.encodings import Encoding, Stored
 from jax_mxquant._spec.formats import Format
 from jax_mxquant._spec.requests import Dequantize
@@ -18,15 +21,15 @@ def dequantize(request: Dequantize, target: Target, stored: Stored) -> Array:
     return values(request.encoding, stored, request.dtype)
 
 
-def values(encoding: Encoding, stored: Stored, dtype: np.dtype, *, widened: bool = False) -> Array:
-    """Rounded to `dtype`. If `widened`, the same loop then writes them as float32."""
+def values(encoding: Encoding, stored: Stored, dtype: np.dtype) -> Array:
+    return decoded(partial(codec.decode, encoding.format, dtype), encoding, stored)
+
+
+def decoded(decode: Callable[[Array, Array], Array], encoding: Encoding, stored: Stored) -> Array:
+    """Walks an array, and hands `decode` each element's code and factor."""
     format, blocks = encoding.format, encoding.blocks
     shape, codes = encoding.shape(stored.data), stored.data.view(jnp.uint8)
     factors = factors_over(shape, format, blocks, stored.scale, stored.tensor_scale)
-
-    def decode(*operands: Array) -> Array:
-        result = codec.decode(format, dtype, *operands)
-        return floats.as_float(floats.float32_bits(result)) if widened else result
 
     def decode_pairs(*operands: Array) -> Array:
         return axes.merge(boundary(decode(*(axes.split(each, -1, 2) for each in operands))), -1)

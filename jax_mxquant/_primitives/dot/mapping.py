@@ -18,7 +18,7 @@ from jax_mxquant._spec.products import LHS, PLAIN, RHS, Axes, Dot, replaced
 def dot(request: Dot, backend: str | None, *inputs: Any, is_mapped: bool = False) -> Array:
     """Binds the primitive. Blocks along the tokens run along the last of their axes.
 
-    So the tokens are flattened first if that axis is short, and under vmap if it makes a difference.
+    So the tokens are flattened first if that axis is short, and under vmap if it is ragged.
     """
     lhs, rhs, key, sizes = inputs
     if not any(rounding.is_stochastic for rounding in request.roundings):

@@ -7,12 +7,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_mxquant._backends.xla.dot import matvec
-from jax_mxquant._backends.xla.dot.window import CHUNK, Window, put, zeros
+from jax_mxquant._backends.xla.dot.window import CHUNK, Window, blank, filled, put
 from jax_mxquant._backends.xla.fusion import boundary
+from jax_mxquant._numerics import axes
 from jax_mxquant._spec.products import Axes
 
 _NARROWEST = 256  # A chunk keeps this many columns, since x is read again for each chunk.
 _FEW_TOKENS = 64
+
+
+def exchanged(result: Array, batch: int, kept: int) -> Array:
+    """A product's result as the operands' other order gives it. The first has `kept` axes in it."""
+    return result.transpose(
+        [*range(batch), *range(batch + kept, result.ndim), *range(batch, batch + kept)]
+    )
 
 
 class Product(NamedTuple):
@@ -30,16 +38,14 @@ class Product(NamedTuple):
     def __call__(self, x: Array, window: Window, dtype: Any = jnp.float32) -> Array:
         """x is float32."""
         summed = self.axes.summed[-1] - len(window.shape)
-        one_token = x.size == window.shape[summed]
         # With one token, a window is cut only until it is a matrix that `matvec` can do at once.
         matrix = window
         for axis in range(len(window.shape) - 2):
             matrix = matrix.narrow(axis, 0, 1)
-        tokens = math.prod(x.shape[axis] for axis in self.x_axes.kept)
-        if not (tokens == 1 and matvec.takes(matrix, summed)):
+        if self._tokens(x) != 1 or not matvec.takes(matrix, summed):
             return self.in_chunks(x, window, dtype)
-        if not one_token or matrix.size < window.size or window.size > matvec.LARGEST:
-            return self._split(x, window, dtype, min(matrix.size, matvec.LARGEST), self.__call__)
+        if window.size > (most := min(matrix.size, matvec.largest(window))):
+            return self._split(x, window, dtype, most, self.__call__)
         quick = matvec.matvec(window, summed, x.reshape(-1)).reshape(self.shape(x, window))
         return lax.cond(
             jnp.isfinite(quick).all(),
@@ -52,20 +58,25 @@ class Product(NamedTuple):
 
     def multiply(self, x: Array, values: Array) -> Array:
         left, right = self.x_axes, self.axes
-        tokens = math.prod(x.shape[axis] for axis in left.kept)
-        if tokens > _FEW_TOKENS or right.summed[-1] != values.ndim - 1:
+        if self._tokens(x) > _FEW_TOKENS or right.summed[-1] != values.ndim - 1:
             dimensions = (left.summed, right.summed), (left.batch, right.batch)
             return lax.dot_general(x, values, dimensions, self.precision) * self.gain
-        # XLA's library copies its second operand, and for few tokens that is most of the work.
+        # XLA's library copies its second operand, and for few tokens that is most of the work. So
+        # the tokens go there, where they are fastest in powers of two.
+        axis = max(left.kept, key=x.shape.__getitem__)
+        count = x.shape[axis]
+        x = axes.pad_to_multiple(x, 1 << (count - 1).bit_length(), axis)
         dimensions = (right.summed, left.summed), (right.batch, left.batch)
         swapped = boundary(lax.dot_general(values, x, dimensions, self.precision))
-        first, second = len(left.batch), len(left.batch) + len(right.kept)
-        order = [*range(first), *range(second, swapped.ndim), *range(first, second)]
-        return swapped.transpose(order) * self.gain
+        result = exchanged(swapped, len(left.batch), len(right.kept))
+        return axes.first(result, count, len(left.batch) + left.kept.index(axis)) * self.gain
+
+    def _tokens(self, x: Array) -> int:
+        return math.prod(x.shape[axis] for axis in self.x_axes.kept)
 
     def _split(self, x: Array, window: Window, dtype: Any, most: int, recurse: Any) -> Array:
         """Cuts one axis of a window above `most` elements, and hands the chunks to `recurse`."""
-        axis, longest = self._axis_to_cut(window, most)
+        axis, longest = self._axis_to_cut(x, window, most)
         if axis is None:
             return self.multiply(x, window.values()).astype(dtype)
         partners = dict(
@@ -86,18 +97,26 @@ class Product(NamedTuple):
             places = [*self.axes.batch, *[None] * len(self.x_axes.kept), *self.axes.kept]
             return put(result, recurse(part, chunk, dtype), {places.index(axis): start})
 
-        empty = zeros(self.shape(x, window), jnp.float32 if is_summed else dtype, varying_as=x)
-        return window.in_chunks(axis, longest, visit, empty, overlap=not is_summed).astype(dtype)
+        result_dtype = jnp.float32 if is_summed else dtype
+        result = blank(self.shape(x, window), result_dtype, x)
+        result = window.in_chunks(axis, longest, visit, result, overlap=not is_summed)
+        return filled(result, result_dtype).astype(dtype)
 
-    def _axis_to_cut(self, window: Window, most: int) -> tuple[int | None, int]:
-        """The axis, and the longest chunk along it. A summed axis is the last resort."""
+    def _axis_to_cut(self, x: Array, window: Window, most: int) -> tuple[int | None, int]:
+        """The axis, and the longest chunk along it.
+
+        For few tokens it is the first in memory. For many, a summed axis is the last resort, since
+        each of its chunks adds to the whole result.
+        """
         if window.size <= most:
             return None, 0
         columns = math.prod(window.shape[axis] for axis in self.axes.kept)
-        for axis in (*self.axes.batch, *self.axes.kept, *sorted(self.axes.summed)):
+        few_tokens = self._tokens(x) <= _FEW_TOKENS
+        order = (*self.axes.batch, *self.axes.kept, *sorted(self.axes.summed))
+        for axis in sorted(order) if few_tokens else order:
             length = window.shape[axis]
             longest = max(length * most // window.size, window.granule(axis))
-            if axis in self.axes.kept:
+            if axis in self.axes.kept and not few_tokens:
                 longest = max(longest, length * _NARROWEST // columns)
             if longest < length:
                 return axis, longest

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_mxquant import _compat
 from jax_mxquant._backends.xla.dequantize import values
 from jax_mxquant._backends.xla.dot import ragged
-from jax_mxquant._backends.xla.dot.chunked import Product
+from jax_mxquant._backends.xla.dot.chunked import Product, exchanged
 from jax_mxquant._backends.xla.dot.window import Window
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics.groups import Bounds
@@ -62,24 +62,25 @@ def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: An
     # The CPU lacks some 16-bit products before jax 0.12, and those that it has are slower.
     if "cpu" in target.platforms or lhs.dtype != rhs.dtype:
         lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
-    gain: Any = jnp.float32(request.gain)
-    if out_sharding and (unreduced := out_sharding.spec.unreduced):
+    if unreduced := out_sharding and out_sharding.spec.unreduced:
         lhs, rhs = _compat.ending_in_a_sum(lhs), _compat.ending_in_a_sum(rhs)
-        gain = jax.sharding.reshard(gain, jax.P(reduced=unreduced))
     dimensions, precision = request.dimension_numbers, request.precision
     result = lax.dot_general(
         lhs, rhs, dimensions, precision, jnp.float32, out_sharding=out_sharding
     )
-    return (result if request.gain == 1 else result * gain).astype(request.dtype)
+    if request.gain > 1 and unreduced:
+        placed = jax.P(*_compat.spec_partitions(out_sharding.spec), reduced=unreduced)
+        result *= jax.sharding.reshard(jnp.full(result.shape, request.gain, jnp.float32), placed)
+    elif request.gain > 1:
+        result *= request.gain
+    return result.astype(request.dtype)
 
 
 def _stored(request: Dot, side: int, x: Array, window: Window) -> Array:
     product = Product(request.axes[1 - side], request.axes[side], request.precision, request.gain)
     result = product(x.astype(jnp.float32), window, request.dtype)
-    if side == RHS:
-        return result
-    batch, split = len(product.axes.batch), len(product.axes.batch) + len(product.x_axes.kept)
-    return result.transpose([*range(batch), *range(split, result.ndim), *range(batch, split)])
+    batch, kept, _ = map(len, product.x_axes)
+    return result if side == RHS else exchanged(result, batch, kept)
 
 
 def _ragged_dot(request: Dot, lhs: Array, rhs: Array, bounds: Bounds) -> Array:

@@ -17,9 +17,10 @@ from jax_mxquant._backends.xla.fusion import boundary
 from jax_mxquant._numerics import axes, codec, scales
 from jax_mxquant._spec.encodings import Stored
 
-LARGEST = 2**26  # elements, whose partial sums take up to 17 MB
-_SMALLEST = 2**15
-_TERMS = 16  # for each partial sum
+_SMALLEST = 2**15  # elements
+_MOST_BYTES = 2**25  # whose partial sums take 17 MB
+_STRETCHES = 8
+_ROWS = 16
 
 
 def takes(window: Window, summed: int) -> bool:
@@ -37,6 +38,12 @@ def takes(window: Window, summed: int) -> bool:
     )
 
 
+def largest(window: Window) -> int:
+    """The most elements to take at once."""
+    assert window.encoding
+    return _MOST_BYTES * (1 + window.encoding.format.packed)
+
+
 def matvec(window: Window, summed: int, x: Array) -> Array:
     """The product with a float32 vector. It is right wherever it is finite."""
     assert window.encoding
@@ -49,7 +56,7 @@ def _along_rows(window: Window, x: Array) -> Array:
     assert window.encoding
     columns, granule = window.shape[-1], window.granule(-1)
     per_byte = 1 + window.encoding.format.packed
-    width = -(-columns // (granule * _TERMS // per_byte)) * granule
+    width = -(-columns // (granule * _STRETCHES)) * granule
     starts = [min(start, columns - width) for start in range(0, columns, width)]
     last = jnp.pad(x[(len(starts) - 1) * width :], (len(starts) * width - columns, 0))
     pieces = jnp.concatenate([x[: (len(starts) - 1) * width], last]).reshape(-1, per_byte)
@@ -76,7 +83,7 @@ def _along_columns(window: Window, x: Array) -> Array:
 
 
 def _rows_each(window: Window) -> int:
-    return max(window.granule(-2), _TERMS)
+    return max(window.granule(-2), _ROWS)
 
 
 def _in_runs_of_rows(window: Window, count: int) -> Window:

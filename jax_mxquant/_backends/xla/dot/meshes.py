@@ -59,21 +59,19 @@ def _values(request: Dot, side: int, operand: Any) -> Array:
 
 
 def _on_automatic_axes(request: Dot, target: Target, lhs: Any, rhs: Any, bounds: Any) -> Array:
-    """Nothing here can see how XLA will shard the operands, so their sizes decide what moves."""
+    """Nothing here shows how XLA will shard the operands, and it may gather any that it is given.
+
+    So a stored weight is gathered first, as bytes. If it is replicated, that moves nothing.
+    """
     pair, side = [lhs, rhs], local.stored_side(request, lhs, rhs)
-    if not target.partitioned or (side is None and not request.ragged):
-        return local.multiply(request, target, lhs, rhs, bounds)
-    if side is not None and not request.saved and local.is_static(lhs, rhs):
-        result = request.result_types(lhs, rhs, None, bounds and bounds.ends)
-        moving = 4 * (result.size + math.prod(request.shape(1 - side, pair[1 - side])))
-        if request.ragged or moving > pair[side].data.size:
+    if target.partitioned and side is not None:
+        if not request.saved:
             pair[side] = sharding.gathered(pair[side], target)
-            return local.multiply(request, target, pair[LHS], pair[RHS], bounds)
-        pair[1 - side] = sharding.gathered(pair[1 - side], target)
-    if request.ragged:
-        return local.multiply(request, target, pair[LHS], pair[RHS], bounds)
-    # A loop over chunks would make XLA gather what it walks.
-    return local.dense(request, target, *(_values(request, side, pair[side]) for side in SIDES))
+        elif not request.ragged:  # A loop over its chunks would gather it too.
+            return local.dense(
+                request, target, _values(request, LHS, lhs), _values(request, RHS, rhs)
+            )
+    return local.multiply(request, target, pair[LHS], pair[RHS], bounds)
 
 
 def _labels(request: Dot, shapes: list[Any]) -> tuple[list[list[Any]], list[Any]]:

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jax_mxquant._backends.xla.dot import matvec
 from jax_mxquant._backends.xla.dot.chunked import Product
-from jax_mxquant._backends.xla.dot.window import CHUNK, Window, put, zeros
+from jax_mxquant._backends.xla.dot.window import CHUNK, Window, blank, filled, put
 from jax_mxquant._numerics.groups import Bounds
 from jax_mxquant._spec.products import Axes, Dot
 
@@ -39,19 +39,30 @@ def _repeat(times: Any, step: Callable[[Array, Array], Array], state: Array) -> 
     return lax.fori_loop(np.int32(0), jnp.asarray(times, jnp.int32), step, state)
 
 
+def _for_groups(chosen: Array, visit: Callable[[Array, Array], Array], state: Array) -> Array:
+    """Visits only the chosen groups, in their order."""
+    [indices] = jnp.nonzero(chosen, size=len(chosen))
+    return _repeat(chosen.sum(), lambda i, state: visit(indices[i].astype(jnp.int32), state), state)
+
+
 def each_by_its_matrix(request: Dot, x: Array, matrices: Window, bounds: Bounds) -> Array:
     x_axes, axes = request.axes
     [kept], [summed] = axes.kept, axes.summed
     rows, columns, matrix = len(x), matrices.shape[kept], matrices.narrow(0, 0, 1)
-    heights = _heights(rows, matrix.size)
+    heights, counts = _heights(rows, matrix.size), bounds.ends - bounds.starts
     product = Product(x_axes, Axes((), (kept - 1,), (summed - 1,)), request.precision, request.gain)
     has_matvec = matvec.takes(matrix, summed - 3)
     # A tile may reach past its group. What it writes there is overwritten later, or masked.
     x = jnp.pad(x.astype(jnp.float32), ((0, heights[-1]), (0, 0)))
 
-    def one_token(start: Array, matrix: Window, _: Array, result: Array) -> Array:
+    def one_token(index: Array, result: Array) -> Array:
+        start, matrix = bounds.starts[index], matrices.narrow(0, index, 1)
         stacked = product._replace(axes=axes._replace(kept=(0, kept)))
-        return put(result, stacked(lax.dynamic_slice_in_dim(x, start, 1), matrix)[0], {0: start})
+        return put(
+            result,
+            stacked(lax.dynamic_slice_in_dim(x, start, 1), matrix, request.dtype)[0],
+            {0: start},
+        )
 
     def tokens(start: Array, count: Array, chunk: Window, column: Any, result: Array) -> Array:
         values, (whole, last) = chunk.values()[0], _tiles(count, heights)
@@ -59,7 +70,7 @@ def each_by_its_matrix(request: Dot, x: Array, matrices: Window, bounds: Bounds)
         def tile(height: int, first: Any, index: Array, result: Array) -> Array:
             row = start + (first + index) * heights[-1]
             part = product.multiply(lax.dynamic_slice_in_dim(x, row, height), values)
-            return put(result, part, {0: row, 1: column})
+            return put(result, part.astype(request.dtype), {0: row, 1: column})
 
         for index, height in reversed(list(enumerate(heights))):
             times = (last == index).astype(jnp.int32)
@@ -68,20 +79,16 @@ def each_by_its_matrix(request: Dot, x: Array, matrices: Window, bounds: Bounds)
         return result
 
     def group(index: Array, result: Array) -> Array:
-        start, count = bounds.starts[index], bounds.ends[index] - bounds.starts[index]
-        matrix = matrices.narrow(0, index, 1)
-        if has_matvec:
-            result = _repeat(count == 1, partial(one_token, start, matrix), result)
+        visit = partial(tokens, bounds.starts[index], counts[index])
         longest = max(columns * CHUNK // matrix.size, 1)
-        chunks = partial(
-            matrix.in_chunks, kept, longest, partial(tokens, start, count), overlap=True
-        )
-        if has_matvec and rows == 1:
-            return result
-        return _repeat(count > int(has_matvec), lambda _, result: chunks(result), result)
+        return matrices.narrow(0, index, 1).in_chunks(kept, longest, visit, result, overlap=True)
 
-    result = _repeat(len(bounds.ends), group, zeros((len(x), columns), request.dtype, varying_as=x))
-    return jnp.where(_is_before(rows, bounds.ends[-1]), result[:rows], 0)
+    result = blank((len(x), columns), request.dtype, x)
+    if rows > has_matvec:
+        result = _for_groups(counts > int(has_matvec), group, result)
+    if has_matvec:
+        result = _for_groups(counts == 1, one_token, result)
+    return jnp.where(_is_before(rows, bounds.ends[-1]), filled(result[:rows], request.dtype), 0)
 
 
 def one_matrix_each(request: Dot, lhs: Array, rhs: Array, bounds: Bounds) -> Array:
@@ -105,18 +112,16 @@ def one_matrix_each(request: Dot, lhs: Array, rhs: Array, bounds: Bounds) -> Arr
         total = _repeat(
             whole, lambda i, sum: sum + tile(heights[-1], start + i * heights[-1]), total
         )
-        return put(result, total[None] * request.gain, {0: index, 1: column})
+        return put(
+            result, (total[None] * request.gain).astype(request.dtype), {0: index, 1: column}
+        )
 
     def group(index: Array, result: Array) -> Array:
-        longest = max(CHUNK // shape[1], 1)
-        chunks = partial(
-            Window.over(lhs, None).in_chunks, 1, longest, partial(visit, index), overlap=True
-        )
-        has_rows = bounds.ends[index] > bounds.starts[index]
-        return _repeat(has_rows, lambda _, result: chunks(result), result)
+        longest, columns = max(CHUNK // shape[1], 1), Window.over(lhs, None)
+        return columns.in_chunks(1, longest, partial(visit, index), result, overlap=True)
 
-    groups = len(bounds.ends)
-    return _repeat(groups, group, zeros((groups, *shape), request.dtype, varying_as=lhs))
+    result = blank((len(bounds.ends), *shape), request.dtype, lhs)
+    return filled(_for_groups(bounds.ends > bounds.starts, group, result), request.dtype)
 
 
 def _is_before(rows: int, end: Array) -> Array:

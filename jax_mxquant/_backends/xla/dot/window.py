@@ -5,18 +5,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_mxquant._backends.xla.dequantize import values
+from jax_mxquant._backends.xla.dequantize import decoded
 from jax_mxquant._backends.xla.quantize import rounded
+from jax_mxquant._numerics import codec, floats, scales
 from jax_mxquant._spec.encodings import Encoding, Stored
 from jax_mxquant._spec.schemes import Scheme, Shape
 
 # Elements that are decoded at a time. As float32 they stay in the cache until they are multiplied.
 CHUNK = 2**21
+_WORTH_A_BRANCH = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +73,11 @@ class Window:
         ):
             sizes.append(min(-(-length // each), whole))
             starts.append(jnp.int32(0 if sizes[-1] == whole else start // each))
-        return lax.dynamic_slice(leaf, starts, sizes, allow_negative_indices=False)
+        if _is_narrow(leaf):
+            # Tied to the starts, its bits cannot be computed ahead of a loop, which would copy it.
+            leaf, starts = lax.optimization_barrier((leaf, starts))
+        bits = lax.dynamic_slice(_as_bits(leaf), starts, sizes, allow_negative_indices=False)
+        return lax.bitcast_convert_type(bits, leaf.dtype)
 
     def values(self) -> Array:
         """In float32."""
@@ -80,7 +85,25 @@ class Window:
         if self.encoding is None:
             return (rounded(self.scheme, part) if self.scheme else part).astype(jnp.float32)
         format, blocks, dtype, *_ = self.encoding
-        return values(Encoding.of(format, blocks, dtype, self.shape), part, dtype, widened=True)
+        encoding = Encoding.of(format, blocks, dtype, self.shape)
+
+        def exact(codes: Array, factors: Array) -> Array:
+            return floats.as_float(floats.float32_bits(codec.decode(format, dtype, codes, factors)))
+
+        def quick(codes: Array, factors: Array) -> Array:
+            lifted = codec.decode_lifted(format, dtype, codes.astype(jnp.uint16), 0, factors)
+            return lifted / codec.lift(format, dtype)
+
+        if self.size < _WORTH_A_BRANCH:
+            return decoded(exact, encoding, part)
+        factors = scales.of(format).factors(part.scale, part.tensor_scale).astype(jnp.int32)
+        largest = quick(jnp.uint8(format.element.largest_code), factors)
+        # Each branch reads for itself, or the part would be copied.
+        return lax.cond(
+            jnp.isfinite(largest).all(),
+            lambda: decoded(quick, encoding, self.read()),
+            lambda: decoded(exact, encoding, self.read()),
+        )
 
     def in_chunks(
         self, axis: int, longest: int, visit: Callable[..., Any], state: Any, *, overlap: bool
@@ -111,12 +134,25 @@ class Window:
         )
 
 
+def _as_bits(x: Array) -> Array:
+    """XLA would widen all of a narrow float array to read or write a part of it."""
+    return lax.bitcast_convert_type(x, floats.unsigned(x.dtype)) if _is_narrow(x) else x
+
+
+def _is_narrow(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype != jnp.float32
+
+
+def blank(shape: Any, dtype: Any, like: Array) -> Array:
+    """Zeros to `put` values of `dtype` into, which inside `shard_map` vary as `like` does."""
+    return _as_bits(jnp.zeros_like(like, dtype, shape))
+
+
 def put(whole: Array, part: Array, starts: dict[int, Any]) -> Array:
-    """Writes `part` into `whole`, at the given start along some axes."""
+    """Writes `part` into a `blank`, at the given start along some axes."""
     indices = [jnp.int32(starts.get(axis, 0)) for axis in range(whole.ndim)]
-    return lax.dynamic_update_slice(whole, part.astype(whole.dtype), indices)
+    return lax.dynamic_update_slice(whole, _as_bits(part), indices)
 
 
-def zeros(shape: Any, dtype: Any, *, varying_as: Any) -> Array:
-    """The start of a loop's result, which inside `shard_map` must vary as its operands do."""
-    return jnp.zeros_like(jax.tree.leaves(varying_as)[0], dtype, shape)
+def filled(whole: Array, dtype: Any) -> Array:
+    return lax.bitcast_convert_type(whole, dtype)
