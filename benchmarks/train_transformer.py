@@ -1,4 +1,4 @@
-"""Trains a small transformer on Python's own documentation in bfloat16, MXFP8 and MXFP4.
+"""Trains a small transformer on Python's own documentation in bfloat16 and in each recipe.
 
 Runs with one seed share their first weights and their batches, and differ only in the recipe.
 """
@@ -20,7 +20,7 @@ from flax import linen as nn
 
 import jax_mxquant as mx
 
-RECIPES = {"bfloat16": None, "MXFP8": mx.MXFP8, "MXFP4": mx.MXFP4}
+RECIPES = {"bfloat16": None, "MXFP8": mx.MXFP8, "MXFP4": mx.MXFP4, "NVFP4": mx.NVFP4}
 
 
 def with_scale_rule(rule: str) -> mx.Recipe:

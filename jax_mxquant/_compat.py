@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -119,6 +120,14 @@ def fusion_barrier(x: Array) -> Array:
     never = lax.optimization_barrier(jnp.array(False))
     _, x = lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))
     return x
+
+
+@cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether that is faster here than in float32. Before jax 0.12, some such products fail."""
+    description = Path("/proc/cpuinfo")
+    is_usable = jax.__version_info__ >= (0, 12) and description.exists()
+    return is_usable and "avx512_bf16" in description.read_text()
 
 
 def has_mosaic_gpu() -> bool:

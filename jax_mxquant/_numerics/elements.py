@@ -34,7 +34,11 @@ class Rounded(NamedTuple):
 
     @property
     def magnitude(self) -> Array:
-        return as_float(self.total) - as_float(self.anchor)
+        if self.anchor.ndim:
+            return as_float(self.total) - as_float(self.anchor)
+        # With one binade the anchor is a constant, and XLA would cancel it against the addition.
+        step = as_float((self.anchor & INFINITY) - MANTISSA_BITS * BINADE)
+        return (self.total - self.anchor).astype(jnp.float32) * step
 
 
 def round_to_grid(

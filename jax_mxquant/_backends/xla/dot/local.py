@@ -1,5 +1,6 @@
 """Products of operands as they lie, with no thought for a mesh."""
 
+import math
 from typing import Any
 
 import jax
@@ -11,9 +12,12 @@ from jax_mxquant._backends.xla.dequantize import values
 from jax_mxquant._backends.xla.dot import ragged
 from jax_mxquant._backends.xla.dot.chunked import Product, exchanged
 from jax_mxquant._backends.xla.dot.window import Window
+from jax_mxquant._backends.xla.fusion import boundary
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics.groups import Bounds
 from jax_mxquant._spec.products import LHS, RHS, SIDES, Dot, Ragged
+
+_LARGE = 64
 
 
 def stored_side(request: Dot, lhs: Any, rhs: Any) -> int | None:
@@ -21,7 +25,9 @@ def stored_side(request: Dot, lhs: Any, rhs: Any) -> int | None:
     sides = [side for side in (RHS, LHS) if request.encodings[side]]
     if request.ragged:
         return RHS if request.ragged is Ragged.KEPT and RHS in sides else None
-    if len(sides) == 2 and (lhs.data.size > rhs.data.size if is_static(lhs, rhs) else False):
+    if request.saved:  # It is no larger than the gradient that it is multiplied by, or gives.
+        return None
+    if len(sides) == 2 and is_static(lhs, rhs) and lhs.data.size > rhs.data.size:
         return LHS
     return sides[0] if sides else None
 
@@ -58,10 +64,26 @@ def multiply(request: Dot, target: Target, lhs: Any, rhs: Any, bounds: Bounds | 
     return ragged.each_by_its_matrix(request, array(LHS), window, bounds)
 
 
+def operand_dtype(request: Dot, target: Target, lhs: Any, rhs: Any) -> Any:
+    """In which to multiply. On a CPU that is float32, unless bfloat16 has its own instructions."""
+    if lhs.dtype != rhs.dtype:
+        return jnp.float32
+    if "cpu" not in target.platforms:
+        return lhs.dtype
+    is_large = is_static(lhs, rhs) and all(
+        math.prod(x.shape[axis] for axis in part) >= _LARGE
+        for x, axes in zip((lhs, rhs), request.axes, strict=True)
+        for part in (axes.kept, axes.summed)
+    )
+    pays = lhs.dtype == jnp.bfloat16 and is_large and not target.for_export
+    return lhs.dtype if pays and _compat.cpu_multiplies_bfloat16() else jnp.float32
+
+
 def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: Any = None) -> Array:
-    # The CPU lacks some 16-bit products before jax 0.12, and those that it has are slower.
-    if "cpu" in target.platforms or lhs.dtype != rhs.dtype:
-        lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
+    dtype = operand_dtype(request, target, lhs, rhs)
+    lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
+    if request.axes[LHS].summed[-1] < request.axes[LHS].kept[-1] and not out_sharding:
+        lhs = boundary(lhs)  # XLA will transpose it, which is slow in a loop that does more.
     if unreduced := out_sharding and out_sharding.spec.unreduced:
         lhs, rhs = _compat.ending_in_a_sum(lhs), _compat.ending_in_a_sum(rhs)
     dimensions, precision = request.dimension_numbers, request.precision

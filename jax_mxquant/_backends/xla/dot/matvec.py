@@ -41,7 +41,9 @@ def takes(window: Window, summed: int) -> bool:
 def largest(window: Window) -> int:
     """The most elements to take at once."""
     assert window.encoding
-    return _MOST_BYTES * (1 + window.encoding.format.packed)
+    format = window.encoding.format
+    # Under a tensor scale, each block's factor is stored as well.
+    return _MOST_BYTES * (1 + (format.packed and not format.has_tensor_scale))
 
 
 def matvec(window: Window, summed: int, x: Array) -> Array:

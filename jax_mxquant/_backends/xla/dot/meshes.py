@@ -65,12 +65,7 @@ def _on_automatic_axes(request: Dot, target: Target, lhs: Any, rhs: Any, bounds:
     """
     pair, side = [lhs, rhs], local.stored_side(request, lhs, rhs)
     if target.partitioned and side is not None:
-        if not request.saved:
-            pair[side] = sharding.gathered(pair[side], target)
-        elif not request.ragged:  # A loop over its chunks would gather it too.
-            return local.dense(
-                request, target, _values(request, LHS, lhs), _values(request, RHS, rhs)
-            )
+        pair[side] = sharding.gathered(pair[side], target)
     return local.multiply(request, target, pair[LHS], pair[RHS], bounds)
 
 
