@@ -54,7 +54,9 @@ class Product(NamedTuple):
         )
 
     def in_chunks(self, x: Array, window: Window, dtype: Any) -> Array:
-        return self._split(x, window, dtype, CHUNK, self.in_chunks)
+        # With many tokens, a wider product gains more than the cache does.
+        most = CHUNK if self._tokens(x) <= _FEW_TOKENS else 2 * CHUNK
+        return self._split(x, window, dtype, most, self.in_chunks)
 
     def multiply(self, x: Array, values: Array) -> Array:
         left, right = self.x_axes, self.axes
@@ -65,7 +67,7 @@ class Product(NamedTuple):
         # the tokens go there, where they are fastest in powers of two.
         axis = max(left.kept, key=x.shape.__getitem__)
         count = x.shape[axis]
-        x = axes.pad_to_multiple(x, 1 << (count - 1).bit_length(), axis)
+        x = axes.pad_to_multiple(x, 1 << (count - 1).bit_length() if count != 2 else 4, axis)
         dimensions = (right.summed, left.summed), (right.batch, left.batch)
         swapped = boundary(lax.dot_general(values, x, dimensions, self.precision))
         result = exchanged(swapped, len(left.batch), len(right.kept))
@@ -99,7 +101,9 @@ class Product(NamedTuple):
 
         result_dtype = jnp.float32 if is_summed else dtype
         result = blank(self.shape(x, window), result_dtype, x)
-        result = window.in_chunks(axis, longest, visit, result, overlap=not is_summed)
+        result = window.in_chunks(
+            axis, longest, visit, result, overlap=not is_summed and self._tokens(x) <= _FEW_TOKENS
+        )
         return filled(result, result_dtype).astype(dtype)
 
     def _axis_to_cut(self, x: Array, window: Window, most: int) -> tuple[int | None, int]:
