@@ -67,7 +67,7 @@ class Product(NamedTuple):
         # the tokens go there, where they are fastest in powers of two.
         axis = max(left.kept, key=x.shape.__getitem__)
         count = x.shape[axis]
-        x = axes.pad_to_multiple(x, 1 << (count - 1).bit_length() if count != 2 else 4, axis)
+        x = axes.pad_to_multiple(x, max(1 << (count - 1).bit_length(), 4 * (count > 1)), axis)
         dimensions = (right.summed, left.summed), (right.batch, left.batch)
         swapped = boundary(lax.dot_general(values, x, dimensions, self.precision))
         result = exchanged(swapped, len(left.batch), len(right.kept))
@@ -81,19 +81,15 @@ class Product(NamedTuple):
         axis, longest = self._axis_to_cut(x, window, most)
         if axis is None:
             return self.multiply(x, window.values()).astype(dtype)
-        partners = dict(
-            zip(
-                self.axes.batch + self.axes.summed,
-                self.x_axes.batch + self.x_axes.summed,
-                strict=True,
-            )
-        )
+        own, theirs = (each.batch + each.summed for each in (self.axes, self.x_axes))
         is_summed = axis in self.axes.summed
 
         def visit(chunk: Window, start: Any, result: Array) -> Array:
             part = x
-            if axis in partners:
-                part = lax.dynamic_slice_in_dim(x, start, chunk.shape[axis], partners[axis])
+            if axis in own:
+                part = lax.dynamic_slice_in_dim(
+                    x, start, chunk.shape[axis], theirs[own.index(axis)]
+                )
             if is_summed:
                 return result + recurse(part, chunk, jnp.float32)
             places = [*self.axes.batch, *[None] * len(self.x_axes.kept), *self.axes.kept]
@@ -101,9 +97,8 @@ class Product(NamedTuple):
 
         result_dtype = jnp.float32 if is_summed else dtype
         result = blank(self.shape(x, window), result_dtype, x)
-        result = window.in_chunks(
-            axis, longest, visit, result, overlap=not is_summed and self._tokens(x) <= _FEW_TOKENS
-        )
+        overlap = not is_summed and self._tokens(x) <= _FEW_TOKENS
+        result = window.in_chunks(axis, longest, visit, result, overlap=overlap)
         return filled(result, result_dtype).astype(dtype)
 
     def _axis_to_cut(self, x: Array, window: Window, most: int) -> tuple[int | None, int]:

@@ -13,6 +13,7 @@ from jax_mxquant._backends.xla.dequantize import decoded
 from jax_mxquant._backends.xla.quantize import rounded
 from jax_mxquant._numerics import codec, floats, scales
 from jax_mxquant._spec.encodings import Encoding, Stored
+from jax_mxquant._spec.formats import ElementKind
 from jax_mxquant._spec.schemes import Scheme, Shape
 
 # Elements that are decoded at a time. As float32 they stay in the cache until they are multiplied.
@@ -97,7 +98,9 @@ class Window:
         if self.size < _WORTH_A_BRANCH:
             return decoded(exact, encoding, part)
         factors = scales.of(format).factors(part.scale, part.tensor_scale).astype(jnp.int32)
-        largest = quick(jnp.uint8(format.element.largest_code), factors)
+        # An integer reaches one step further below zero.
+        top = format.element.largest_code + (format.element.kind is ElementKind.INTEGER)
+        largest = quick(jnp.uint8(top), factors)
         # Each branch reads for itself, or the part would be copied.
         return lax.cond(
             jnp.isfinite(largest).all(),
