@@ -296,3 +296,10 @@ def test_symbolic_shapes():
     exported = jax.export.export(jax.jit(step))(*jax.export.symbolic_args_specs((x, g), "m, _"))
     stored = x @ oracle.fake_quantize(w, "e2m1", axis=0)
     assert_close(exported.call(x, g), [*reference(x, w, g, "mk kn mn k", mx.MXFP8), stored])
+
+
+def test_a_fused_bfloat16_gradient_is_rounded_before_it_is_rotated():
+    x, w, a, b = (normal((64, 64), seed=seed) for seed in range(4))
+    layer = partial(mx.matmul, recipe=mx.MXFP4, key=KEY)
+    got = jax.jit(lambda a, b: products(layer, x, w, a * b))(a, b)
+    assert_close(got, reference(x, w, a * b, "mk kn mn k", mx.MXFP4), 2**-8)

@@ -92,6 +92,9 @@ def _tangent(
     term = arrangement.undo(
         rules.bind(linear, backend, *inputs), result_axis, result.shape[result_axis]
     )
+    if term.dtype != request.dtype == jnp.bfloat16:
+        # Transposed, this stops XLA from rotating a fused gradient that it has not rounded.
+        term = jax.lax.reduce_precision(term, exponent_bits=8, mantissa_bits=7)
     return sharding.placed_as(term.astype(request.dtype), result)
 
 

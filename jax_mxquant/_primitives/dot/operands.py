@@ -138,6 +138,9 @@ def quantize_apart(
         alignment = Arrangement(1, sizes if by_group else None, rounding.block_size**rounding.tiles)
         arranged = rotation.apply(alignment.apply(x, 0), axes.summed[-1])
         result = alignment.undo(rounded(rounding, axes, backend, arranged, key), 0, x.shape[0])
-        pair[side], step = result.astype(rounded_dtype(x.dtype, result.dtype)), step.without(side)
+        # A gradient arrives rotated, in float32. Its partner still tells what went in.
+        partner = request.encodings[1 - side]
+        before = partner.dtype if partner and request.gain > 1 else x.dtype
+        pair[side], step = result.astype(rounded_dtype(before, result.dtype)), step.without(side)
     gain = request.gain * hadamard.gain(step.rotation)
     return request.replace(step=step._replace(rotation=1), gain=gain), (*pair, None, sizes)
