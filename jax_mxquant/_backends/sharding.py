@@ -64,6 +64,15 @@ def placed_as(x: Array, type: ShapedArray) -> Array:
     return jax.sharding.reshard(x, type.sharding) if differs else x
 
 
+def with_first_axis(x: Array, entry: Any) -> Array:
+    """x with its first axis cut over these explicit mesh axes, and no other axis cut over them."""
+    like = jax.typeof(x)
+    others = [
+        None if set(names(e)) & set(names(entry)) else e for e in _compat.partitions(like)[1:]
+    ]
+    return placed_as(x, like.update(sharding=with_partitions(like.sharding, [entry, *others])))
+
+
 def replicated(x: Array) -> Array:
     """x, whole on each device along the explicit axes."""
     mesh = jax.typeof(x).sharding.mesh

@@ -30,11 +30,11 @@ class Rounded(NamedTuple):
     """
 
     total: Array
-    anchor: Array
+    anchor: Array | int
 
     @property
     def magnitude(self) -> Array:
-        if self.anchor.ndim:
+        if not isinstance(self.anchor, int):
             return as_float(self.total) - as_float(self.anchor)
         # With one binade the anchor is a constant, and XLA would cancel it against the addition.
         step = as_float((self.anchor & INFINITY) - MANTISSA_BITS * BINADE)
@@ -50,7 +50,7 @@ def round_to_grid(
     needs `noise` in (0, 1).
     """
     exact = jnp.minimum(exact, constant(element.largest))
-    binade = jnp.int32(constant(2.0**element.min_exponent))
+    binade: Array | int = constant(2.0**element.min_exponent)
     if element.max_exponent > element.min_exponent:
         binade = jnp.maximum(exact & INFINITY, binade)
     anchor = binade + (_dropped_bits(element) * BINADE + _first_count(element))

@@ -4,6 +4,8 @@ XLA's CPU backend flushes subnormals and can lose NaN in a float maximum. Bits d
 those of magnitudes sort as the numbers do.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,7 +18,9 @@ INFINITY = 255 * BINADE  # also the mask of the exponent
 MAGNITUDE = 2**31 - 1
 
 
-def as_float(bits: Array) -> Array:
+def as_float(bits: Array | int) -> Any:
+    if isinstance(bits, int):
+        return float(np.int32(bits).view(np.float32))
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 

@@ -31,6 +31,8 @@ def aligned_sizes(sizes: Array, rows: int, granule: int) -> Array:
 def align(x: Array, sizes: Array, granule: int) -> Array:
     """Fills up each group with zeros to `aligned_sizes`. Rows past the last group become zeros."""
     rows = x.shape[0]
+    if rows == 0:
+        return x
     most = (rows + sizes.shape[0] * (granule - 1)) // granule * granule
     old, new = Bounds.of(sizes, rows), Bounds.of(aligned_sizes(sizes, rows, granule), most)
     places = jnp.arange(most, dtype=jnp.int32)

@@ -21,7 +21,10 @@ _HARMLESS = re.compile(
 )
 # Format version 1 saved gpt-oss arrays beside tensors of any name, with just this metadata.
 _VERSION_1_METADATA = {"format": "pt"}
-_QUANTIZING_WORDS = re.compile("scale|zero|idx|offset|amax|quant", re.IGNORECASE)
+_QUANTIZING_WORDS = re.compile(
+    "scale|zero|idx|offset|amax|absmax|alpha|quant|swizzl|perm|shuffl|order|layout|tile",
+    re.IGNORECASE,
+)
 
 
 class Pair(NamedTuple):

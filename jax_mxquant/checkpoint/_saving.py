@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_mxquant._arrays import arguments, array
 from jax_mxquant._arrays.array import MXArray
-from jax_mxquant.checkpoint import _conventions, _files, _notes, _pairing
+from jax_mxquant.checkpoint import _conventions, _files, _folders, _notes, _pairing
 from jax_mxquant.checkpoint._conventions import Convention
 from jax_mxquant.checkpoint._files import Type
 from jax_mxquant.checkpoint._loaded import Checkpoint
@@ -64,9 +64,15 @@ def save(
             raise ValueError(f"tensor {name!r}: duplicate name {part!r} in the file")
         stored |= parts
 
-    unknowns = _pairing.unknowns({name: type for name, (type, _) in stored.items()}, [metadata])
+    # `load` will look at the other shards of the file too.
+    shards = _folders.other_shards(path)
+    types = {name: each.type for shard in shards for name, each in shard.tensors.items()}
+    types |= {name: type for name, (type, _) in stored.items()}
+    theirs = [_as_metadata(shard.metadata) for shard in shards]
+    unknowns = _pairing.unknowns(types, [metadata, *theirs])
     for pair in unknowns.keys() - set(pairs):
-        if not unknowns[pair] or isinstance(tensors.get(pair.name), MXArray):
+        is_ours = stored.keys() >= set(pair.parts)
+        if is_ours and (not unknowns[pair] or isinstance(tensors.get(pair.name), MXArray)):
             raise ValueError(
                 f"tensor {pair.parts[0]!r} would not load back as it is: with {pair.parts[1]!r} "
                 "beside it, it reads as part of an MX array. Rename it, or pass an MXArray"

@@ -366,3 +366,21 @@ def test_a_result_can_stay_unreduced():
         got = jax.jit(jax.value_and_grad(total, (0, 1)))(*operands)
     expected = jax.value_and_grad(lambda x, w: jnp.square(mx.matmul(x, w)).sum(), (0, 1))(x, w)
     assert_close(jax.tree.leaves(got), jax.tree.leaves(expected))
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_vmap_over_a_sharded_axis_with_one_key(is_ragged):
+    x, w = normal((4, 32, 64), jnp.float32), normal((4, 64, 32), jnp.float32, 1)
+
+    def total(x, w):
+        options = {"recipe": mx.MXFP4, "key": jax.random.key(0)}
+        if is_ragged:
+            out = jax.vmap(lambda x: mx.ragged_dot(x, w, [3, 0, 20, 5], **options))(x)
+        else:
+            out = jax.vmap(partial(mx.matmul, **options))(x, w)
+        return jnp.square(out).sum()
+
+    gradients = jax.jit(jax.grad(total, (0, 1)))
+    with jax.set_mesh(make_mesh("explicit")):
+        got = gradients(*jax.device_put((x, w), P("a")))
+    assert_close(got, gradients(x, w))

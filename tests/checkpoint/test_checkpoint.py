@@ -363,6 +363,7 @@ ONE = np.ones(1, np.float32)
         ),
         {"weight": FP8, "weight_scale": FP8_SCALES, "marker": ONE},
         {"w_blocks": BLOCKS, "w_scales": SCALES, "w_second_scale": ONE},
+        {"w_blocks": BLOCKS, "w_scales": SCALES, "w_swizzled": ONE},
         {"w.blocks": BLOCKS, "w.scales": SCALES, "w.never_heard_of": ONE},
     ],
 )
@@ -399,6 +400,7 @@ def test_a_neighbour_in_another_shard_counts(tmp_path):
     save_file(FP8_LAYER, first)
     assert list(checkpoint.load(first)) == ["a.weight"]
     save_file({"a.weight_dual_scale": ONE}, second)
+    checkpoint.save(first, checkpoint.load(first))
     assert_same_bytes(dict(checkpoint.load(first)), FP8_LAYER)
 
 

@@ -142,3 +142,8 @@ X, W = np.ones((4, 2), np.float32), np.ones((2, 2, 3), np.float32)
 def test_refusals(arguments, error, message):
     with pytest.raises(error, match=message):
         mx.ragged_dot(*arguments)
+
+
+def test_no_tokens():
+    x, w, g = operands()
+    assert_close(step(mx.MXFP4, x[:0], w, g[:0], [0] * 4), [g[:0], x[:0], 0 * w])

@@ -94,7 +94,13 @@ def _one_by_one(request: Dot, backend: str | None, inputs: Any, mapped: list[boo
         merged = (e if m else shared for e, shared, m in zip(example, inputs, mapped, strict=True))
         return rules.bind(request, backend, *merged)
 
-    return lax.map(one, [each if m else None for each, m in zip(inputs, mapped, strict=True)])
+    examples = [each if m else None for each, m in zip(inputs, mapped, strict=True)]
+    # A loop cannot run along a sharded axis.
+    cut = _compat.partitions(jax.typeof(jax.tree.leaves(examples)[0]))[0]
+    results = lax.map(
+        one, jax.tree.map(lambda leaf: sharding.with_first_axis(leaf, None), examples)
+    )
+    return sharding.with_first_axis(results, cut)
 
 
 def _as_batch_axis(request: Dot, backend: str | None, inputs: Any, mapped: list[bool]) -> Array:

@@ -14,7 +14,8 @@ from jax_mxquant._backends import sharding
 from jax_mxquant._backends.xla.dot import rounds_as_it_reads
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes as arrays
-from jax_mxquant._numerics import groups, hadamard
+from jax_mxquant._numerics import groups, hadamard, noise
+from jax_mxquant._primitives import rules
 from jax_mxquant._primitives.quantize import dequantize, quantize
 from jax_mxquant._primitives.rules import NoDerivativeError
 from jax_mxquant._spec.encodings import Encoding
@@ -102,15 +103,13 @@ def _quantize(request: Any, rounding: Rounding, backend: str | None, x: Array, k
             "jax.random.key, a fresh one at each step; got key=None"
         )
 
-    def with_one_key(x: Array, key: Array) -> Any:
+    def seeds(key: Array) -> Array:
+        if key.ndim:
+            return jax.vmap(seeds)(key)
         # Each operand of each product has noise of its own.
-        own = jax.random.fold_in(key, np.uint32(zlib.crc32(rounding.role.encode())))
-        return quantize(request, backend, x, own)
+        return noise.seed(jax.random.fold_in(key, np.uint32(zlib.crc32(rounding.role.encode()))))
 
-    function: Callable[..., Any] = with_one_key
-    for _ in range(key.ndim):
-        function = jax.vmap(function)
-    return function(x, key)
+    return rules.bind(request, backend, x, seeds(key))
 
 
 def quantize_apart(
