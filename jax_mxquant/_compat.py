@@ -123,11 +123,21 @@ def fusion_barrier(x: Array) -> Array:
 
 
 @cache
-def cpu_multiplies_bfloat16() -> bool:
-    """Whether that is faster here than in float32. Before jax 0.12, some such products fail."""
+def cpu_multiplies_bfloat16(is_simple: bool) -> bool:
+    """Whether that works here, and is faster than in float32.
+
+    Before jax 0.12 it works only for a simple product: rows times a matrix, on one device.
+    """
     description = Path("/proc/cpuinfo")
-    is_usable = jax.__version_info__ >= (0, 12) and description.exists()
-    return is_usable and "avx512_bf16" in description.read_text()
+    works = (is_simple or jax.__version_info__ >= (0, 12)) and description.exists()
+    return works and "avx512_bf16" in description.read_text()
+
+
+def apart_from_later_transposes(product: Array) -> Array:
+    """Before jax 0.12, a bfloat16 product on the CPU fails once XLA folds one into it."""
+    if jax.__version_info__ >= (0, 12):
+        return product
+    return lax.platform_dependent(product, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def has_mosaic_gpu() -> bool:

@@ -303,3 +303,19 @@ def test_a_fused_bfloat16_gradient_is_rounded_before_it_is_rotated():
     layer = partial(mx.matmul, recipe=mx.MXFP4, key=KEY)
     got = jax.jit(lambda a, b: products(layer, x, w, a * b))(a, b)
     assert_close(got, reference(x, w, a * b, "mk kn mn k", mx.MXFP4), 2**-8)
+
+
+@pytest.mark.parametrize(
+    "subscripts", ["mk,kn->nm", "km,nk->mn", "bkm,kn->nbm", "mk,bkn->bmn", "bmk,bkn->nmb"]
+)
+def test_large_bfloat16_products_among_transposes(subscripts):
+    """A CPU may multiply these in bfloat16, which older XLA can do only in some forms."""
+    lengths = {"b": 2, "k": 96, "m": 64, "n": 128}
+    labels = subscripts.replace("->", ",").split(",")
+    x, w, g = (normal([lengths[c] for c in each[::-1]], seed=i) for i, each in enumerate(labels))
+
+    def step(einsum, *three):
+        return products(lambda x, w: einsum(subscripts, x.T, w.T).T, *three)
+
+    got = jax.jit(partial(step, partial(mx.einsum, recipe=mx.Recipe())))(x, w, g)
+    assert_close(got, step(jnp.einsum, *(each.astype(np.float32) for each in (x, w, g))), 2**-8)

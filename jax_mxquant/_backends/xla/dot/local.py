@@ -76,7 +76,9 @@ def operand_dtype(request: Dot, target: Target, lhs: Any, rhs: Any) -> Any:
         for part in (axes.kept, axes.summed)
     )
     pays = lhs.dtype == jnp.bfloat16 and is_large and not target.for_export
-    return lhs.dtype if pays and _compat.cpu_multiplies_bfloat16() else jnp.float32
+    in_order = lhs.ndim == 2 or request.axes[LHS].summed == (lhs.ndim - 1,)
+    is_simple = target.devices == 1 and rhs.ndim == 2 and in_order
+    return lhs.dtype if pays and _compat.cpu_multiplies_bfloat16(is_simple) else jnp.float32
 
 
 def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: Any = None) -> Array:
@@ -90,6 +92,8 @@ def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: An
     result = lax.dot_general(
         lhs, rhs, dimensions, precision, jnp.float32, out_sharding=out_sharding
     )
+    if dtype == jnp.bfloat16 and target.devices == 1 and not out_sharding:
+        result = _compat.apart_from_later_transposes(result)
     if request.gain > 1 and unreduced:
         placed = jax.P(*_compat.spec_partitions(out_sharding.spec), reduced=unreduced)
         result *= jax.sharding.reshard(jnp.full(result.shape, request.gain, jnp.float32), placed)
