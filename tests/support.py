@@ -13,12 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from jax.sharding import AxisType
 
 ROOT = Path(__file__).parent.parent
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 COLLECTIVES = re.compile(
     r"all[-_](gather|reduce|to[-_]all)|collective[-_]permute|reduce[-_]scatter"
 )
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+MESHES = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs jax 0.11")
 
@@ -106,3 +110,7 @@ def python(*arguments, env=None, **options):
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=240, **options
     )
+
+
+def make_mesh(kind):
+    return jax.make_mesh((2, 2), ("a", "b"), MESHES[kind], devices=jax.devices("cpu"))

@@ -17,7 +17,7 @@ from jax_mxquant._compat import Target
 from jax_mxquant._numerics.groups import Bounds
 from jax_mxquant._spec.products import LHS, RHS, SIDES, Dot, Ragged
 
-_LARGE = 64
+_LARGE = 64  # along each side of both operands, from which bfloat16 instructions pay
 
 
 def stored_side(request: Dot, lhs: Any, rhs: Any) -> int | None:
@@ -25,7 +25,7 @@ def stored_side(request: Dot, lhs: Any, rhs: Any) -> int | None:
     sides = [side for side in (RHS, LHS) if request.encodings[side]]
     if request.ragged:
         return RHS if request.ragged is Ragged.KEPT and RHS in sides else None
-    if request.saved:  # It is no larger than the gradient that it is multiplied by, or gives.
+    if request.saved:  # The forward pass held it unpacked too, and one product is faster.
         return None
     if len(sides) == 2 and is_static(lhs, rhs) and lhs.data.size > rhs.data.size:
         return LHS
