@@ -126,7 +126,7 @@ def fusion_barrier(x: Array) -> Array:
 def cpu_multiplies_bfloat16(is_simple: bool) -> bool:
     """Whether that works here, and is faster than in float32.
 
-    Before jax 0.12 it works only for a simple product: rows times a matrix, on one device.
+    Before jax 0.12 it works only for a simple product: two matrices, on one device.
     """
     description = Path("/proc/cpuinfo")
     works = (is_simple or jax.__version_info__ >= (0, 12)) and description.exists()

@@ -15,7 +15,7 @@ from jax_mxquant._backends.xla.dot.window import Window
 from jax_mxquant._backends.xla.fusion import boundary
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics.groups import Bounds
-from jax_mxquant._spec.products import LHS, RHS, SIDES, Dot, Ragged
+from jax_mxquant._spec.products import LHS, RHS, SIDES, Axes, Dot, Ragged
 
 _LARGE = 64  # along each side of both operands, from which bfloat16 instructions pay
 
@@ -76,12 +76,16 @@ def operand_dtype(request: Dot, target: Target, lhs: Any, rhs: Any) -> Any:
         for part in (axes.kept, axes.summed)
     )
     pays = lhs.dtype == jnp.bfloat16 and is_large and not target.for_export
-    in_order = lhs.ndim == 2 or request.axes[LHS].summed == (lhs.ndim - 1,)
-    is_simple = target.devices == 1 and rhs.ndim == 2 and in_order
+    is_simple = target.devices == 1 and lhs.ndim == rhs.ndim == 2
     return lhs.dtype if pays and _compat.cpu_multiplies_bfloat16(is_simple) else jnp.float32
 
 
 def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: Any = None) -> Array:
+    is_local = target.devices == 1 and target.platforms == ("cpu",) and not out_sharding
+    if is_local and max(lhs.ndim, rhs.ndim) > 2 and all(map(_is_a_matrix, request.axes)):
+        (left, a), (right, b) = map(_as_matrix, request.axes, (lhs, rhs))
+        shape = request.by_result_axis(lhs.shape, rhs.shape)
+        return dense(request.replace(axes=(left, right)), target, a, b).reshape(shape)
     dtype = operand_dtype(request, target, lhs, rhs)
     lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
     if request.axes[LHS].summed[-1] < request.axes[LHS].kept[-1] and not out_sharding:
@@ -92,7 +96,7 @@ def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: An
     result = lax.dot_general(
         lhs, rhs, dimensions, precision, jnp.float32, out_sharding=out_sharding
     )
-    if dtype == jnp.bfloat16 and target.devices == 1 and not out_sharding:
+    if dtype == jnp.bfloat16 and is_local:
         result = _compat.apart_from_later_transposes(result)
     if request.gain > 1 and unreduced:
         placed = jax.P(*_compat.spec_partitions(out_sharding.spec), reduced=unreduced)
@@ -100,6 +104,18 @@ def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: An
     elif request.gain > 1:
         result *= request.gain
     return result.astype(request.dtype)
+
+
+def _is_a_matrix(axes: Axes) -> bool:
+    """Whether the kept axes all come before the summed ones, or all after."""
+    in_order = tuple(range(len(axes.kept + axes.summed)))
+    return not axes.batch and in_order in (axes.kept + axes.summed, axes.summed + axes.kept)
+
+
+def _as_matrix(axes: Axes, x: Array) -> tuple[Axes, Array]:
+    split = max(axes.kept[0], axes.summed[0])
+    matrix = x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
+    return Axes((), (int(axes.kept[0] > 0),), (int(axes.summed[0] > 0),)), matrix
 
 
 def _stored(request: Dot, side: int, x: Array, window: Window) -> Array:
