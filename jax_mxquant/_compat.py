@@ -25,10 +25,13 @@ class Target(NamedTuple):
     devices: int = 1
 
 
+def mesh_of(types: Any) -> Any:
+    """That of a tree of types, of which some may not be on it."""
+    return max((type.sharding.mesh for type in jax.tree.leaves(types)), key=lambda mesh: mesh.size)
+
+
 def target(ctx: mlir.LoweringRuleContext) -> Target:
-    operands: Any = ctx.avals_in
-    module = ctx.module_context
-    mesh = max((x.sharding.mesh for x in operands), key=lambda mesh: mesh.size)
+    module, mesh = ctx.module_context, mesh_of(ctx.avals_in)
     # A mesh given to jit(in_shardings=...) shows only in the number of devices.
     devices = getattr(module.axis_context, "num_devices", mesh.size)
     accounted = math.prod(mesh.shape[name] for name in (*mesh.explicit_axes, *mesh.manual_axes))

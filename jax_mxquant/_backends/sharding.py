@@ -15,17 +15,13 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jax_mxquant import _compat
+from jax_mxquant._spec.encodings import Encoding
 from jax_mxquant._spec.schemes import Shape
 
 
 def names(entry: Any) -> tuple[str, ...]:
     """The mesh axes in one entry of a PartitionSpec."""
     return (entry,) if isinstance(entry, str) else entry or ()
-
-
-def mesh_of(types: Any) -> Any:
-    """That of a tree of types, of which some may not be on it."""
-    return max((type.sharding.mesh for type in jax.tree.leaves(types)), key=lambda mesh: mesh.size)
 
 
 def with_partitions(placed: NamedSharding, entries: Sequence[Any]) -> NamedSharding:
@@ -45,6 +41,13 @@ def result_type(like: ShapedArray, shape: Shape, dtype: DTypeLike) -> ShapedArra
     """A type whose leading axes are sharded as those of `like`, where they divide evenly."""
     sharding = _cut_whole(like, [1] * len(shape), shape)
     return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def values_type(operand: Any, encoding: Encoding | None) -> ShapedArray:
+    """That of an operand's values, given the type of the array or of its stored leaves."""
+    if encoding is None:
+        return operand
+    return result_type(operand.data, encoding.shape(operand.data), encoding.dtype)
 
 
 def merged(like: ShapedArray, start: int, count: int) -> ShapedArray:
@@ -81,7 +84,7 @@ def replicated(x: Array) -> Array:
 
 def gathered(tree: Any, target: _compat.Target) -> Any:
     """The same along the automatic axes, also of a mesh that the types do not show."""
-    mesh = mesh_of(jax.tree.map(jax.typeof, tree))
+    mesh = _compat.mesh_of(jax.tree.map(jax.typeof, tree))
     if mesh.empty:
         mesh = jax.sharding.AbstractMesh((target.devices,), ("devices",))
     return lax.with_sharding_constraint(tree, NamedSharding(mesh, jax.P()))
@@ -118,7 +121,7 @@ def shard_shape(x: ShapedArray, granules: Sequence[int]) -> Shape:
 
 def automatically(function: Callable[..., Any], results: Any, *operands: Any) -> Any:
     """Calls `function`, and leaves it to XLA to arrive at the shardings of the types `results`."""
-    mesh = mesh_of(jax.tree.map(jax.typeof, operands))
+    mesh = _compat.mesh_of(jax.tree.map(jax.typeof, operands))
     if not mesh.explicit_axes:
         return function(*jax.tree.map(_without_reduced, operands))
     shardings = jax.tree.map(lambda result: result.sharding, results)

@@ -79,7 +79,7 @@ def placement(options: Options, ndim: int, *operands: Any) -> NamedSharding | No
         mesh, spec = given.mesh.abstract_mesh, given.spec
     else:
         mesh, spec = jax.sharding.get_abstract_mesh(), given
-        mesh = sharding.mesh_of(jax.tree.map(jax.typeof, operands)) if mesh.empty else mesh
+        mesh = _compat.mesh_of(jax.tree.map(jax.typeof, operands)) if mesh.empty else mesh
     entries = _compat.spec_partitions(spec)
     names = {name for entry in entries for name in sharding.names(entry)}
     if len(entries) > ndim or not names <= set(mesh.explicit_axes):

@@ -11,13 +11,13 @@ from jax.sharding import NamedSharding
 
 from jax_mxquant import _compat
 from jax_mxquant._backends import sharding
-from jax_mxquant._spec.products import RHS, SIDES, Dot, Ragged
+from jax_mxquant._spec.products import RHS, Dot, Ragged
 
 
 def result_type(request: Dot, lhs: Any, rhs: Any, key: Any, group_sizes: Any) -> ShapedArray:
     result = request.result_types(lhs, rhs, key, group_sizes)
-    values = [values_type(request, side, (lhs, rhs)[side]) for side in SIDES]
-    mesh = sharding.mesh_of(values)
+    values = list(map(sharding.values_type, (lhs, rhs), request.encodings))
+    mesh = _compat.mesh_of(values)
     spec = jax.P(*[None] * result.ndim)
     if request.out_sharding is not None:
         spec = request.out_sharding.spec
@@ -36,11 +36,3 @@ def result_type(request: Dot, lhs: Any, rhs: Any, key: Any, group_sizes: Any) ->
     like = values[RHS]
     placed = NamedSharding(mesh, spec)
     return like.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=placed)
-
-
-def values_type(request: Dot, side: int, operand: Any) -> ShapedArray:
-    """That of an operand's values, given its own type."""
-    encoding = request.encodings[side]
-    if encoding is None:
-        return operand
-    return sharding.result_type(operand.data, request.shape(side, operand), encoding.dtype)

@@ -50,9 +50,7 @@ def _values(request: Dot, side: int, operand: Any) -> Array:
     encoding = request.encodings[side]
     if encoding is None:
         return operand
-    type = sharding.result_type(
-        jax.typeof(operand.data), request.shape(side, operand), encoding.dtype
-    )
+    type = sharding.values_type(jax.tree.map(jax.typeof, operand), encoding)
     return sharding.automatically(
         lambda each: values(encoding, each, encoding.dtype), type, operand
     )
