@@ -110,6 +110,11 @@ def as_scale_rule(scale_rule: str | None, format: Format, default: str = "floor"
     return one_of("scale_rule", default if scale_rule is None else scale_rule, SCALE_RULES)
 
 
+def as_weight_scale_rule(scale_rule: str | None, format: Format) -> str | None:
+    """For a weight that is stored. The defaults are the rules that lose the least there."""
+    return as_scale_rule(scale_rule, format, "even" if format.element.bits < 8 else "rceil")
+
+
 def as_scheme(
     ndim: int,
     format: FormatLike,
