@@ -2,6 +2,7 @@
 
 from jax_mxquant import _serialization
 from jax_mxquant._arrays.array import MXArray
+from jax_mxquant._arrays.joining import concatenate, stack
 from jax_mxquant._arrays.operators import dynamic_block_mx_quant, dynamic_mx_quant
 from jax_mxquant._arrays.quantization import dequantize, fake_quantize, quantize, quantize_dual
 from jax_mxquant._arrays.report import ErrorReport, error_report
@@ -17,6 +18,7 @@ __all__ = [
     "Product",
     "Quantizer",
     "Recipe",
+    "concatenate",
     "dequantize",
     "dot_general",
     "dynamic_block_mx_quant",
@@ -28,6 +30,7 @@ __all__ = [
     "quantize",
     "quantize_dual",
     "ragged_dot",
+    "stack",
 ]
 
 _serialization.publish(__name__)

@@ -174,8 +174,7 @@ def quantize(x, format, **options):
         return pack(element_codes, format), scale
     element_codes, scale, tensor, _ = nvfp4(x, **options)
     blocked = _axes(options.get("axis", -1), x.ndim)
-    ones = blocked if min(blocked) >= x.ndim - 2 else range(min(blocked), x.ndim)
-    lines = [1 if axis in ones else length for axis, length in enumerate(x.shape)]
+    lines = [1 if axis in blocked else length for axis, length in enumerate(x.shape)]
     return pack(element_codes, "e2m1"), scale, np.broadcast_to(tensor, lines)
 
 

@@ -1,5 +1,7 @@
 """Checks of users' arguments. Each error says what is allowed and what arrived."""
 
+import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, wraps
 from numbers import Integral, Real
@@ -13,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mxquant._backends import choice
 from jax_mxquant._spec.formats import FLOAT_DTYPES, Format, FormatLike, ScaleKind, as_format
-from jax_mxquant._spec.schemes import ROUND_MODES, SCALE_RULES, Blocks, Scheme
+from jax_mxquant._spec.schemes import ROUND_MODES, SCALE_RULES, Blocks, Scheme, Shape
 
 Axis: TypeAlias = int | Sequence[int]
 Input: TypeAlias = ArrayLike | Sequence[Any]
@@ -91,6 +93,36 @@ def as_axis(axis: Any, ndim: int) -> int:
             f"got {axis!r}"
         )
     return int(axis) % ndim - ndim
+
+
+def as_order(given: tuple[Any, ...], ndim: int) -> tuple[int, ...]:
+    """The arguments of a `transpose` method."""
+    axes = _spread(given)
+    if not axes or axes[0] is None:
+        return tuple(reversed(range(ndim)))
+    order = tuple(as_axis(axis, ndim) + ndim for axis in axes)
+    if sorted(order) != list(range(ndim)):
+        raise ValueError(f"axes must name each of the {ndim} axes once; got {axes}")
+    return order
+
+
+def as_shape(given: tuple[Any, ...], old: Shape) -> Shape:
+    """The arguments of a `reshape` method."""
+    shape: list[Any] = [
+        n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in _spread(given)
+    ]
+    size = math.prod(old)
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) != 0:
+        shape[shape.index(-1)] = size // known
+    if math.prod(shape) != size or any(isinstance(n, int) and n < 0 for n in shape):
+        raise ValueError(f"shape must hold the {size} values of {old}; got {_spread(given)}")
+    return tuple(shape)
+
+
+def _spread(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Numbers come one by one, or as one sequence."""
+    is_one = len(given) == 1 and (isinstance(given[0], Sequence) or np.ndim(given[0]) > 0)
+    return tuple(given[0]) if is_one else given
 
 
 def as_blocks(axis: Axis, block_size: int | None, format: Format, ndim: int) -> Blocks:

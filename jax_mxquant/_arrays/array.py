@@ -1,5 +1,6 @@
 """`MXArray`: elements and scales that travel as one pytree."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,10 +12,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxquant._arrays import arguments, leaves
-from jax_mxquant._arrays.arguments import Axis
+from jax_mxquant._arrays import arguments, indexing, leaves, shaping
+from jax_mxquant._arrays.arguments import Axis, Input
+from jax_mxquant._arrays.mapping import Parts
 from jax_mxquant._backends import sharding
-from jax_mxquant._backends.xla.transpose import transpose_packed
 from jax_mxquant._numerics import packing
 from jax_mxquant._spec import encodings
 from jax_mxquant._spec.encodings import Encoding, Stored
@@ -110,6 +111,15 @@ class MXArray:
         scale = _unpair(paired, blocks, shape)
         return cls(data, scale, format, axis=axis, block_size=block_size, dtype=dtype)
 
+    def to_ascend(self) -> tuple[Array, Array]:
+        """`(y, scale)` in the operators' layout. For tiles, `scale` is `scale1`."""
+        (data, scale, _), (format, blocks, _, spare_nibble, _) = parts(self)
+        if format not in _PAIRED_FORMATS or spare_nibble:
+            raise ValueError(
+                f"the operators' layout has no tensor scale or odd last axis in FP4; got {self}"
+            )
+        return data, _pair(scale, blocks, self.shape)
+
     @property
     def data(self) -> Array:
         """The elements, as they are stored."""
@@ -162,51 +172,65 @@ class MXArray:
         return len(self._stored.data.shape)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        """That of the elements."""
+        return self._stored.data.sharding
+
+    @property
     def nbytes(self) -> int:
         """The size of the elements and the scales together."""
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(self))
 
     @property
+    def T(self) -> "MXArray":  # noqa: N802
+        """The same values with the axes in reverse order."""
+        return self.transpose()
+
+    @property
     def mT(self) -> "MXArray":  # noqa: N802
         """The same values with the last two axes swapped."""
-        if self._transposed_from is not None:
+        arguments.require_rank(self.ndim, 2, "an MXArray to transpose")
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    def transpose(self, *axes: Any) -> "MXArray":
+        """The same values with the axes in another order, as for a JAX array."""
+        order = arguments.as_order(axes, self.ndim)
+        swaps_the_last = order == (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
+        if swaps_the_last and self._transposed_from is not None:
             return self._transposed_from
-        result = _transpose(self)
-        if isinstance(result.data, jax.core.Tracer):  # Outside a trace it would keep both alive.
+        result = of(shaping.transpose(contents(self), order))
+        # Outside a trace it would keep both alive.
+        if swaps_the_last and isinstance(result.data, jax.core.Tracer):
             result._transposed_from = self
         return result
+
+    def reshape(self, *shape: Any) -> "MXArray":
+        """The same values in another shape, in which each block lies along one axis."""
+        return of(shaping.reshape(contents(self), arguments.as_shape(shape, self.shape)))
 
     if TYPE_CHECKING:  # The products set these.
 
         def __matmul__(self, other: Any) -> Array: ...
         def __rmatmul__(self, other: Any) -> Array: ...
 
-    @property
-    def _leading_axes(self) -> int:
-        """How many axes come before the blocked ones."""
-        return self.ndim + self._encoding.blocks.axes[0]
-
     def __getitem__(self, index: Any) -> "MXArray":
-        """Indexes the axes before the blocked ones."""
-        stored, encoding = parts(self)
-        items = index if isinstance(index, tuple) else (index,)
-        leading = self._leading_axes
-        axis = 0
-        for item in items:
-            is_mask = item is not None and np.dtype(getattr(item, "dtype", type(item))) == bool
-            used = np.ndim(item) if is_mask else int(item is not None)
-            if item is Ellipsis or axis + used > leading:
-                raise IndexError(
-                    f"an index may cover only the {leading} axes before the blocked ones of "
-                    f"{self!r}, without '...'; got {index!r}"
-                )
-            if arguments.is_integer(item) and _is_out_of_range(item, self.shape[axis]):
-                raise IndexError(f"index {item} is out of range for axis {axis} of {self!r}")
-            axis += used
-        return assemble(jax.tree.map(lambda leaf: leaf[index], stored), encoding)
+        """Takes any index along axes that are not blocked, and whole blocks along the others."""
+        return of(indexing.get(contents(self), index))
+
+    @property
+    def at(self) -> "_Place":
+        """`q.at[index].set(value)` gives q with other values at `q[index]`."""
+        return _Place(self)
 
     def __iter__(self) -> Iterator["MXArray"]:
-        if self._leading_axes < 1:
+        if self.ndim + self._encoding.blocks.axes[0] < 1:
             raise TypeError(f"{self!r} has no axis before the blocked ones to iterate over")
         return (self[index] for index in range(self.shape[0]))
 
@@ -234,6 +258,23 @@ class MXArray:
         return self
 
 
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    array: MXArray
+    index: Any = ...
+
+    def __getitem__(self, index: Any) -> "_Place":
+        return _Place(self.array, index)
+
+    def set(self, value: MXArray | Input) -> MXArray:
+        """Floats are quantized into the array's format, with a rule that does not saturate."""
+        if isinstance(value, MXArray):
+            return of(indexing.updated(contents(self.array), self.index, contents(value)))
+        floats = np.float32(value) if isinstance(value, int | float) else value
+        floats = arguments.as_input(floats, "value")
+        return of(indexing.updated(contents(self.array), self.index, floats))
+
+
 def assemble(stored: Stored, encoding: Encoding) -> MXArray:
     """An MXArray from parts that are known to fit."""
     return MXArray.tree_unflatten(encoding, stored)
@@ -245,23 +286,17 @@ def parts(q: MXArray) -> tuple[Stored, Encoding]:
     return q._stored, q._encoding
 
 
+def contents(q: MXArray) -> Parts:
+    return Parts(*parts(q))
+
+
+def of(contents: Parts) -> MXArray:
+    return assemble(contents.stored, contents.encoding)
+
+
 def transposed_from(q: MXArray) -> MXArray | None:
     """The array whose `mT` q is, if that was taken in this trace."""
     return q._transposed_from
-
-
-def _is_out_of_range(index: int, length: int) -> bool:
-    """JAX would silently clamp such an index."""
-    return not jax.export.is_symbolic_dim(length) and not -length <= index < length
-
-
-# A bitcast has the derivative zero. This must not, or a gradient would vanish in silence.
-@jax.custom_jvp
-def _swap_bytes(data: Array) -> Array:
-    return data.view(jnp.uint8).mT.view(data.dtype)  # As floats, they would be converted.
-
-
-_swap_bytes.defjvps(lambda tangent, *_: tangent.mT)
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
@@ -271,18 +306,9 @@ def _unpair(paired: Array, blocks: Blocks, shape: Shape) -> Array:
     return sharding.automatically(unpair, result, paired)
 
 
-@partial(jax.jit, inline=True)
-def _transpose(q: MXArray) -> MXArray:
-    (data, *scales), (format, blocks, dtype, *_) = parts(q)
-    arguments.require_rank(q.ndim, 2, "an MXArray to transpose")
-    *leading, rows, columns = q.shape
-    shape = (*leading, columns, rows)
-    if format.packed:
-        packed = encodings.packed_shape(shape, format)
-        result = sharding.result_type(jax.typeof(data.mT), packed, np.uint8)
-        data = sharding.automatically(partial(transpose_packed, columns=columns), result, data)
-    else:
-        data = _swap_bytes(data)
-    axes = tuple(sorted({-1: -2, -2: -1}.get(axis, axis) for axis in blocks.axes))
-    stored = Stored(data, *jax.tree.map(jnp.matrix_transpose, scales))
-    return assemble(stored, Encoding.of(format, Blocks(axes, blocks.size), dtype, shape))
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _pair(scale: Array, blocks: Blocks, shape: Shape) -> Array:
+    paired = encodings.paired_shape(shape, blocks.size, blocks.axes[-1])
+    result = sharding.result_type(jax.typeof(scale), paired, jnp.float8_e8m0fnu)
+    pair = partial(packing.to_paired, blocks=blocks, shape=shape, axis=blocks.axes[-1])
+    return sharding.automatically(pair, result, scale)

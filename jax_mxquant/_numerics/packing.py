@@ -24,15 +24,11 @@ def unpack(data: _Codes) -> _Codes:
     return (data[..., None] >> shifts & 15).reshape(*data.shape[:-1], 2 * data.shape[-1])
 
 
-def _to_paired(stored: Stored, blocks: Blocks, shape: Shape) -> Paired:
+def to_paired(scale: Array, blocks: Blocks, shape: Shape, axis: int) -> Array:
     """The operators' layout. Along one axis of tiles, scales repeat across the other."""
-    scales = {}
-    for axis in blocks.axes:
-        pairs = axes.split(axes.pad_to_multiple(stored.scale, 2, axis), axis, 2)
-        across = Blocks(tuple(other - 1 for other in blocks.axes if other != axis), blocks.size)
-        repeated = axes.repeat(jnp.moveaxis(pairs, axis, -1), across, (*shape, 2))
-        scales[axis] = repeated.view(jnp.float8_e8m0fnu)
-    return Paired(stored.data, scales)
+    pairs = axes.split(axes.pad_to_multiple(scale, 2, axis), axis, 2)
+    across = Blocks(tuple(other - 1 for other in blocks.axes if other != axis), blocks.size)
+    return axes.repeat(jnp.moveaxis(pairs, axis, -1), across, (*shape, 2)).view(jnp.float8_e8m0fnu)
 
 
 def from_paired(paired: Array, blocks: Blocks, shape: Shape) -> Array:
@@ -48,5 +44,8 @@ def arrange(request: Quantize, stored: list[Stored], shape: Shape) -> list[Store
     """The results of a request, with scales in the layout that it asks for."""
     if not request.in_pairs:
         return stored
-    pairs = zip(stored, request.schemes, strict=True)
-    return [_to_paired(each, scheme.blocks, shape) for each, scheme in pairs]
+    all_blocks = (scheme.blocks for scheme in request.schemes)
+    return [
+        Paired(data, {axis: to_paired(scale, blocks, shape, axis) for axis in blocks.axes})
+        for (data, scale, _), blocks in zip(stored, all_blocks, strict=True)
+    ]

@@ -58,9 +58,7 @@ class Blocks(NamedTuple):
 
         So it is indexed, mapped and transposed like the other leaves.
         """
-        first = self.axes[0]
-        spanned = self.axes if first >= -2 else range(first, 0)
-        return tuple(1 if axis in spanned else shape[axis] for axis in range(-len(shape), 0))
+        return tuple(1 if axis in self.axes else shape[axis] for axis in range(-len(shape), 0))
 
     def __str__(self) -> str:
         if self.are_tiles:

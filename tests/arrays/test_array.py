@@ -54,7 +54,7 @@ def test_indexing_leading_axes(index, format):
     assert_same_bytes(got, oracle.fake_quantize(x, format)[index])
 
 
-@pytest.mark.parametrize("index", [(0, 0), (..., 0), 3, -4, np.ones((3, 40), bool)])
+@pytest.mark.parametrize("index", [(0, 0), (..., 0, 0), 3, -4, np.ones((3, 40), bool)])
 def test_bad_indexes(index):
     with pytest.raises(IndexError, match="MXArray"):
         mx.quantize(normal((3, 40, 4)), "e2m1", axis=-2)[index]
