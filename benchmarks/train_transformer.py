@@ -8,7 +8,6 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -49,13 +48,8 @@ def rotary(x: jax.Array) -> jax.Array:
 
 
 class Transformer(nn.Module):
-    recipe: mx.Recipe | None
-
     def dense(self, x: jax.Array, features: int) -> jax.Array:
-        dot_general = None
-        if self.recipe:
-            dot_general = partial(mx.dot_general, recipe=self.recipe, key=self.make_rng("mx"))
-        return nn.Dense(features, dtype=jnp.bfloat16, dot_general=dot_general)(x)
+        return nn.Dense(features, dtype=jnp.bfloat16)(x)
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -66,8 +60,7 @@ class Transformer(nn.Module):
             attended = jax.nn.dot_product_attention(rotary(q), rotary(k), v, is_causal=True)
             x += self.dense(attended.reshape(x.shape), WIDTH)
             x += self.dense(nn.relu(self.dense(nn.LayerNorm()(x), 4 * WIDTH)), WIDTH)
-        # As is usual, embeddings, attention scores and the output layer are not quantized.
-        return nn.Dense(256)(nn.LayerNorm()(x))
+        return nn.Dense(256, name="head")(nn.LayerNorm()(x))
 
 
 def corpus() -> tuple[np.ndarray, np.ndarray]:
@@ -93,13 +86,18 @@ class Trainer:
     steps: int
 
     def __post_init__(self) -> None:
-        self.model = Transformer(self.recipe)
         schedule = optax.warmup_cosine_decay_schedule(0, 5e-3, self.steps // 10, self.steps)
         self.optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95))
         self.loss, self.step = jax.jit(self._loss), jax.jit(self._step)
 
+    def logits(self, variables: Any, tokens: jax.Array, key: jax.Array) -> jax.Array:
+        apply = Transformer().apply
+        if self.recipe:  # As is usual, the output layer is not quantized.
+            apply = mx.autocast(apply, self.recipe, select=lambda path: "head" not in path, key=key)
+        return apply(variables, tokens)
+
     def _loss(self, variables: Any, windows: jax.Array, key: jax.Array) -> jax.Array:
-        logits = self.model.apply(variables, windows[:, :-1], rngs={"mx": key})
+        logits = self.logits(variables, windows[:, :-1], key)
         labels = windows[:, 1:].astype(int)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
@@ -111,7 +109,7 @@ class Trainer:
     def train(self, seed: int, report: Callable[[int, float], None] = lambda *_: None) -> Run:
         training, held_out = corpus()
         rng, key = np.random.default_rng(seed), jax.random.key(seed)
-        variables = jax.jit(Transformer(None).init)(key, held_out[0, :, :-1])
+        variables = jax.jit(Transformer().init)(key, held_out[0, :, :-1])
         state = self.optimizer.init(variables)
         steps, losses, seconds = [], [], []
         for step in range(1, self.steps + 1):

@@ -6,6 +6,8 @@ from jax_mxquant._arrays.joining import concatenate, stack
 from jax_mxquant._arrays.operators import dynamic_block_mx_quant, dynamic_mx_quant
 from jax_mxquant._arrays.quantization import dequantize, fake_quantize, quantize, quantize_dual
 from jax_mxquant._arrays.report import ErrorReport, error_report
+from jax_mxquant._models.autocast import autocast
+from jax_mxquant._models.quantization import quantize_weights
 from jax_mxquant._products.fronts import dot_general, einsum, matmul, ragged_dot
 from jax_mxquant._products.recipes import MXFP4, MXFP8, NVFP4, Product, Quantizer, Recipe
 
@@ -18,6 +20,7 @@ __all__ = [
     "Product",
     "Quantizer",
     "Recipe",
+    "autocast",
     "concatenate",
     "dequantize",
     "dot_general",
@@ -29,6 +32,7 @@ __all__ = [
     "matmul",
     "quantize",
     "quantize_dual",
+    "quantize_weights",
     "ragged_dot",
     "stack",
 ]

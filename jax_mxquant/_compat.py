@@ -1,7 +1,7 @@
 """All that differs between versions of jax, or is not yet stable there."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import Saveable
 from jax.core import ShapedArray
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import batching, mlir, partial_eval
 from jax.interpreters.xla import apply_primitive
 
@@ -90,6 +90,52 @@ def let_policies_see_a_dot(primitive: Primitive, describe: Callable[..., Any]) -
         return equation, equation, [False], [True], needed
 
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = split
+
+
+def opened(closed: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. From jax 0.11 they are one object."""
+    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def inner_jaxprs(params: dict[str, Any]) -> list[Any]:
+    # Some lie in tuples that are no pytrees.
+    values = (each for v in params.values() for each in (v if isinstance(v, tuple) else [v]))
+    return [opened(each)[0] for each in values if hasattr(opened(each)[0], "eqns")]
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    params = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = params if isinstance(params, tuple) else ([], params)
+    results = eqn.primitive.bind(*functions, *operands, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def has_effects(eqn: JaxprEqn) -> bool:
+    """A collective has an effect only for bookkeeping."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def scan_operands(eqn: JaxprEqn, operands: Sequence[Any]) -> list[list[Any]]:
+    """Its constants, its first state, and what it scans."""
+    if "ft_in" in eqn.params:
+        fixed, carried, _ = map(len, eqn.params["ft_in"].unpack())
+    else:
+        fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
+    return _in_three(operands, fixed, carried)
+
+
+def while_operands(eqn: JaxprEqn, operands: Sequence[Any]) -> list[list[Any]]:
+    """The constants of its test, those of its body, and its first state."""
+    return _in_three(operands, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+
+
+def _in_three(items: Sequence[Any], first: int, second: int) -> list[list[Any]]:
+    return [list(items[:first]), list(items[first : first + second]), list(items[first + second :])]
+
+
+def mapped_axes(eqn: JaxprEqn) -> frozenset[str]:
+    """The mesh axes that a `shard_map` makes manual."""
+    return eqn.params["newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"]
 
 
 def partitions(x: ShapedArray) -> list[Any]:

@@ -83,7 +83,7 @@ class MXArray:
         ):
             encoding = encoding._replace(remainders=blocks.remainders(encoding.shape(stored.data)))
         self._stored, self._encoding = stored, encoding
-        self._transposed_from: MXArray | None = None
+        self._transposed_from: tuple[MXArray, tuple[int, ...]] | None = None
 
     @classmethod
     def from_ascend(
@@ -201,14 +201,13 @@ class MXArray:
 
     def transpose(self, *axes: Any) -> "MXArray":
         """The same values with the axes in another order, as for a JAX array."""
-        order = arguments.as_order(axes, self.ndim)
-        swaps_the_last = order == (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
-        if swaps_the_last and self._transposed_from is not None:
-            return self._transposed_from
-        result = of(shaping.transpose(contents(self), order))
-        # Outside a trace it would keep both alive.
-        if swaps_the_last and isinstance(result.data, jax.core.Tracer):
-            result._transposed_from = self
+        source, earlier = transposed_from(self)
+        order = tuple(earlier[axis] for axis in arguments.as_order(axes, self.ndim))
+        if order == tuple(range(self.ndim)):
+            return source
+        result = of(shaping.transpose(contents(source), order))
+        if isinstance(result.data, jax.core.Tracer):  # Outside a trace it would keep both alive.
+            result._transposed_from = source, order
         return result
 
     def reshape(self, *shape: Any) -> "MXArray":
@@ -294,9 +293,9 @@ def of(contents: Parts) -> MXArray:
     return assemble(contents.stored, contents.encoding)
 
 
-def transposed_from(q: MXArray) -> MXArray | None:
-    """The array whose `mT` q is, if that was taken in this trace."""
-    return q._transposed_from
+def transposed_from(q: MXArray) -> tuple[MXArray, tuple[int, ...]]:
+    """The array that was transposed in this trace to give q, and the order. Or else q itself."""
+    return q._transposed_from or (q, tuple(range(q.ndim)))
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)

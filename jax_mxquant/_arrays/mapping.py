@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
-from jax_mxquant import _compat
 from jax_mxquant._backends import sharding
 from jax_mxquant._backends.xla.fusion import boundary
 from jax_mxquant._numerics import axes, packing
+from jax_mxquant._primitives.quantize import dequantize
 from jax_mxquant._spec import encodings
 from jax_mxquant._spec.encodings import Encoding, Stored
 from jax_mxquant._spec.schemes import Blocks, Shape
@@ -59,13 +59,12 @@ def coarse(length: int, each: int | None) -> int:
 
 def result_type(move: Move, operands: Sequence[Parts], *indices: Any) -> ShapedArray:
     """That of the move on the values, which also raises what JAX has to say against it."""
-    types = [sharding.values_type(jax.tree.map(jax.typeof, q.stored), q.encoding) for q in operands]
-    is_explicit = _compat.mesh_of(types).explicit_axes
-    values = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if is_explicit else None)
-        for x in types
-    ]
-    return jax.make_jaxpr(partial(move, (1,) * types[0].ndim))(values, *indices).out_avals[0]
+
+    def on_values(operands: Sequence[Parts], *indices: Any) -> Array:
+        values = [dequantize(q.encoding, q.stored) for q in operands]
+        return move((1,) * values[0].ndim, values, *indices)
+
+    return jax.make_jaxpr(on_values)(operands, *indices).out_avals[0]
 
 
 def remap(
@@ -102,7 +101,8 @@ def remap(
             return move((*ones[1:], 2), data, *indices)
         if move_pairs:
             return move_pairs(data, *indices)
-        return _packed(move(ones, list(map(codes, data, encodings_of)), *indices))
+        moved = move(ones, list(map(codes, data, encodings_of)), *indices)
+        return packing.pack_all(boundary(moved & 15))  # A gather may fill with wider bytes.
 
     def tensor_scales(lines: list[Array], scales: list[Array], *indices: Any) -> Array:
         if not (splits_lines or joins_lines):
@@ -143,11 +143,6 @@ def settled(q: Parts) -> Parts:
 def codes(data: Array, encoding: Encoding) -> Array:
     """Packed elements, one in each byte."""
     return axes.first(packing.unpack(data), encoding.shape(data)[-1], -1)
-
-
-def _packed(codes: Array) -> Array:
-    pairs = axes.split(axes.pad_to_multiple(boundary(codes & 15), 2, -1), -1, 2)
-    return packing.pack(pairs[..., 0], pairs[..., 1])
 
 
 def _first_of_each_line(each: Array, blocks: Blocks) -> Array:

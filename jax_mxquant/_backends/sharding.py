@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
@@ -28,18 +29,23 @@ def with_partitions(placed: NamedSharding, entries: Sequence[Any]) -> NamedShard
     return NamedSharding(placed.mesh, placed.spec.update(partitions=entries))
 
 
-def _cut_whole(like: ShapedArray, granules: Sequence[int], shape: Shape) -> NamedSharding:
-    """The sharding of `like`, less the axes on which `shape` would not be cut at granules."""
-    mesh, spec = like.sharding.mesh, []
-    for entry, length, granule in zip(_compat.partitions(like), shape, granules, strict=False):
-        shards = math.prod(mesh.shape[name] for name in names(entry))
-        spec.append(entry if shards == 1 or length % (shards * granule) == 0 else None)
-    return with_partitions(like.sharding, spec + [None] * (len(shape) - len(spec)))
+def shard_counts(placed: NamedSharding, ndim: int) -> list[int]:
+    entries = (_compat.spec_partitions(placed.spec) + [None] * ndim)[:ndim]
+    cuts = [() if entry is jax.P.UNCONSTRAINED else names(entry) for entry in entries]
+    return [math.prod(placed.mesh.shape[name] for name in cut) for cut in cuts]
+
+
+def dividing(placed: NamedSharding, shape: Shape, granules: Sequence[int] = ()) -> NamedSharding:
+    """The sharding, less the axes on which `shape` would not be cut evenly, or not at granules."""
+    entries, counts = _compat.spec_partitions(placed.spec), shard_counts(placed, len(shape))
+    axes = zip(entries, counts, shape, granules or [1] * len(shape), strict=False)
+    spec = [e if n == 1 or length % (n * granule) == 0 else None for e, n, length, granule in axes]
+    return with_partitions(placed, spec + [None] * (len(shape) - len(spec)))
 
 
 def result_type(like: ShapedArray, shape: Shape, dtype: DTypeLike) -> ShapedArray:
     """A type whose leading axes are sharded as those of `like`, where they divide evenly."""
-    sharding = _cut_whole(like, [1] * len(shape), shape)
+    sharding = dividing(like.sharding, shape)
     return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
 
@@ -116,7 +122,7 @@ def shard_shape(x: ShapedArray, granules: Sequence[int]) -> Shape:
     """The shape that `shard_by_shard` hands to its function."""
     if not x.sharding.mesh.explicit_axes:
         return x.shape
-    return _cut_whole(x, granules, x.shape).shard_shape(x.shape)
+    return dividing(x.sharding, x.shape, granules).shard_shape(x.shape)
 
 
 def automatically(function: Callable[..., Any], results: Any, *operands: Any) -> Any:
@@ -130,6 +136,16 @@ def automatically(function: Callable[..., Any], results: Any, *operands: Any) ->
             function, axes=mesh.explicit_axes, out_sharding=shardings
         )
         return automatic(*jax.tree.map(_without_reduced, operands))
+
+
+def typed_like(function: Callable[..., Any], like: Any, *operands: Any) -> Any:
+    """Calls `function` automatically, for results that are sharded as the type `like` is."""
+    if not like.sharding.mesh.explicit_axes:
+        return automatically(function, None, *operands)
+    unsharded = jax.tree.map(lambda a: jax.ShapeDtypeStruct(np.shape(a), a.dtype), operands)
+    shapes = jax.eval_shape(function, *unsharded)
+    results = jax.tree.map(lambda each: result_type(like, each.shape, each.dtype), shapes)
+    return automatically(function, results, *operands)
 
 
 def shard_by_shard(
@@ -148,7 +164,7 @@ def shard_by_shard(
     mesh = like.sharding.mesh
     if not mesh.explicit_axes:
         return function(x, *others)
-    spec = _cut_whole(like, granules, x.shape).spec
+    spec = dividing(like.sharding, x.shape, granules).spec
     with jax.sharding.use_abstract_mesh(mesh):
         mapped = jax.shard_map(
             function, out_specs=spec, axis_names=set(mesh.explicit_axes), check_vma=False

@@ -18,6 +18,11 @@ def pack(even: _Codes, odd: _Codes) -> _Codes:
     return (even | odd << 4).astype(jnp.uint8)
 
 
+def pack_all(codes: Array) -> Array:
+    pairs = axes.split(axes.pad_to_multiple(codes, 2, -1), -1, 2)
+    return pack(pairs[..., 0], pairs[..., 1])
+
+
 def unpack(data: _Codes) -> _Codes:
     """One code in each byte."""
     shifts = np.array([0, 4], np.uint8).reshape(*[1] * data.ndim, 2)

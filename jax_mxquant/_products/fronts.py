@@ -147,7 +147,7 @@ def _as_axes(ndim: int, batch: tuple[int, ...], summed: tuple[int, ...]) -> Axes
             f"dimension_numbers must name different axes from 0 to {ndim - 1} of an operand "
             f"of rank {ndim}; got contracting axes {summed} and batch axes {batch}"
         )
-    return Axes(batch, tuple(axis for axis in range(ndim) if axis not in named), summed)
+    return Axes.of(ndim, batch, summed)
 
 
 def _dot_general(dimension_numbers: Any, options: Options, key: Any, lhs: Any, rhs: Any) -> Array:

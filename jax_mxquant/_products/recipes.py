@@ -77,6 +77,25 @@ class Recipe:
         _require(self, "a Product", Product, "forward", "input_gradient", "weight_gradient")
 
 
+def checked(recipe: Recipe | None) -> Recipe | None:
+    if not isinstance(recipe, Recipe | None):
+        raise TypeError(f"recipe must be a Recipe, such as MXFP8 or MXFP4; got {recipe!r}")
+    return recipe
+
+
+def is_stochastic(recipe: Recipe) -> bool:
+    forward, gradients = steps(recipe, False, False)
+    return any(r and r.is_stochastic for step in (forward, *gradients) for r in step.roundings)
+
+
+def for_a_stored_weight(recipe: Recipe | None) -> Recipe:
+    """What is left to do of a recipe, also where the weight had to be dequantized."""
+    if recipe is None:
+        return Recipe()
+    products = recipe.forward, recipe.input_gradient
+    return Recipe(*(dataclasses.replace(product, rhs=None) for product in products))
+
+
 @functools.lru_cache(maxsize=256)
 def steps(recipe: Recipe, input_is_stored: bool, weight_is_stored: bool) -> tuple[Step, Any]:
     """The forward step, and those for the gradients. A stored operand is not quantized again."""

@@ -46,8 +46,7 @@ def call(
 @arguments.remembered
 def _program(front: Any, static: Any, is_traced: bool, *given: Any) -> Callable[..., Array]:
     options = Options(*given)
-    if not isinstance(options.recipe, Recipe | None):
-        raise TypeError(f"recipe must be a Recipe, such as MXFP8 or MXFP4; got {options.recipe!r}")
+    recipes.checked(options.recipe)
     if not isinstance(options.out_sharding, NamedSharding | PartitionSpec | None):
         raise TypeError(
             f"out_sharding must be a PartitionSpec or a NamedSharding; got {options.out_sharding!r}"
@@ -102,7 +101,7 @@ def multiply(
     for side in SIDES:
         own, operand, encoding = axes[side], pair[side], None
         if isinstance(operand, MXArray):
-            operand, own = _untransposed(operand, own)
+            operand, own = untransposed(operand, own)
             operand, encoding = array.parts(operand)
         # A vector keeps an axis of length 1, and an outer product sums over one.
         for part in ("kept", "summed"):
@@ -137,11 +136,10 @@ def multiply(
     return lax.squeeze(result, added) if added else result
 
 
-def _untransposed(q: MXArray, axes: Axes) -> tuple[MXArray, Axes]:
-    """For `q = p.mT`, p and its own axes, so that the transposition never runs."""
-    source = array.transposed_from(q)
-    swap = {q.ndim - 1: q.ndim - 2, q.ndim - 2: q.ndim - 1}
-    swapped = Axes(*(tuple(swap.get(axis, axis) for axis in part) for part in axes))
-    if source is None or sorted(swapped.kept) != list(swapped.kept):
-        return q, axes
-    return source, swapped
+def untransposed(q: MXArray, axes: Axes) -> tuple[MXArray, Axes]:
+    """For `q = p.transpose(...)`, p and its own axes, so that the transposition never runs."""
+    source, order = array.transposed_from(q)
+    own = Axes(*(tuple(order[axis] for axis in part) for part in axes))
+    # The result has the kept axes in order, and the groups of a ragged product lead.
+    moves_groups = 0 not in sum(axes, ()) and order[0] != 0
+    return (q, axes) if moves_groups or sorted(own.kept) != list(own.kept) else (source, own)

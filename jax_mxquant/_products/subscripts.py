@@ -24,9 +24,7 @@ def einsum(subscripts: str, options: Options, key: Any, lhs: Any, rhs: Any) -> A
     batch = sorted(set(shared) - set(summed), key=(out + left).index)
 
     def axes(labels: str) -> Axes:
-        paired = [tuple(map(labels.index, part)) for part in (batch, summed)]
-        kept = tuple(axis for axis in range(len(labels)) if axis not in paired[0] + paired[1])
-        return Axes(paired[0], kept, paired[1])
+        return Axes.of(len(labels), *(list(map(labels.index, part)) for part in (batch, summed)))
 
     kept = [labels[axis] for labels in (left, right) for axis in axes(labels).kept]
     result = "".join(batch + kept)

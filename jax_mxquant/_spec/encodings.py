@@ -1,5 +1,6 @@
 """What stored bytes mean, and the shapes in which they lie."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +37,10 @@ class Encoding(NamedTuple):
     def shape(self, data: Any) -> Shape:
         """That of the values which `data` holds."""
         return unpacked_shape(data.shape, self.format, self.spare_nibble)
+
+    def granule(self, axis: int) -> int:
+        """The leaves can be cut at multiples of this along a negative axis."""
+        return math.lcm(self.blocks.granule(axis), 1 + (axis == -1 and self.format.packed))
 
     def __eq__(self, other: object) -> bool:
         return (

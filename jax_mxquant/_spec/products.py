@@ -25,6 +25,11 @@ class Axes(NamedTuple):
     kept: tuple[int, ...]
     summed: tuple[int, ...]
 
+    @classmethod
+    def of(cls, ndim: int, batch: Sequence[int], summed: Sequence[int]) -> "Axes":
+        kept = tuple(axis for axis in range(ndim) if axis not in (*batch, *summed))
+        return cls(tuple(batch), kept, tuple(summed))
+
     def transposed(self) -> "Axes":
         return Axes(self.batch, self.summed, self.kept)
 

@@ -13,8 +13,10 @@ from jax_mxquant._spec.schemes import Scheme
 class Arithmetic(Protocol):
     """A block's *factor* is the integer in which a kind holds its whole scale while it computes."""
 
-    def choose(self, largest: Array, scheme: Scheme, dtype: np.dtype) -> tuple[Array, Array | None]:
-        """Scale bytes and any tensor scale, from the largest magnitude of each block."""
+    def choose(
+        self, largest: Array, scheme: Scheme, dtype: np.dtype, tensor_scale: Array | None = None
+    ) -> tuple[Array, Array | None]:
+        """Scale bytes, from the largest magnitude of each block, and any tensor scale."""
 
     def factors(self, scale: Array, tensor_scale: Array | None) -> Array:
         """Those of stored scales."""

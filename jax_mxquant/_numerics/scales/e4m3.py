@@ -19,12 +19,15 @@ _NAN, _ONE = 0x7F, 0x38
 _SMALLEST_TENSOR_SCALE = 2.0**-114
 
 
-def choose(largest: Array, scheme: Scheme, dtype: np.dtype) -> tuple[Array, Array]:
+def choose(
+    largest: Array, scheme: Scheme, dtype: np.dtype, tensor_scale: Array | None = None
+) -> tuple[Array, Array]:
     top_element, special = scheme.format.element.largest, largest >= INFINITY
     finite = jnp.where(special, 0, largest)
-    peak = finite.max(tuple(range(-scheme.tensor_rank, 0)), initial=0, keepdims=True)
-    tensor_scale = quotient(peak, jnp.int32(constant(top_element * _SCALE.largest)))
-    tensor_scale = as_float(jnp.maximum(tensor_scale, constant(_SMALLEST_TENSOR_SCALE)))
+    if tensor_scale is None:
+        peak = finite.max(tuple(range(-scheme.tensor_rank, 0)), initial=0, keepdims=True)
+        ratio = quotient(peak, jnp.int32(constant(top_element * _SCALE.largest)))
+        tensor_scale = as_float(jnp.maximum(ratio, constant(_SMALLEST_TENSOR_SCALE)))
     exact = quotient(finite, as_bits(top_element * tensor_scale))
     code = elements.encode(_SCALE, elements.round_to_grid(_SCALE, exact, exact, "rint"), exact)
     byte = jnp.where(finite < BINADE, _ONE, jnp.maximum(code & 0xFF, 1))

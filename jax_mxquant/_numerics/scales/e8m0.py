@@ -23,7 +23,9 @@ from jax_mxquant._spec.schemes import Scheme
 _NAN = 255
 
 
-def choose(largest: Array, scheme: Scheme, dtype: np.dtype) -> tuple[Array, None]:
+def choose(
+    largest: Array, scheme: Scheme, dtype: np.dtype, tensor_scale: Array | None = None
+) -> tuple[Array, None]:
     emax = scheme.format.element.max_exponent
     # A significand above the threshold carries into the exponent.
     carry = constant(2.0) - 1 - constant(scheme.scale_threshold(dtype))

@@ -51,13 +51,7 @@ class Arrangement:
 
 
 def _sharded_alike(function: Callable[..., Array], x: Array, *others: Any) -> Array:
-    like = jax.typeof(x)
-    if not like.sharding.mesh.explicit_axes:
-        return sharding.automatically(function, None, x, *others)
-    unsharded = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (x, *others))
-    result = jax.eval_shape(function, *unsharded)
-    type = sharding.result_type(like, result.shape, result.dtype)
-    return sharding.automatically(function, type, x, *others)
+    return sharding.typed_like(function, jax.typeof(x), x, *others)
 
 
 def values(operand: Any, encoding: Encoding | None) -> Array:

@@ -45,8 +45,7 @@ class Window:
         axis = axis % len(self.shape) - len(self.shape)
         if self.encoding is None:
             return self.scheme.blocks.granule(axis) if self.scheme else 1
-        packed = axis == -1 and self.encoding.format.packed
-        return math.lcm(self.encoding.blocks.granule(axis), 1 + packed)
+        return self.encoding.granule(axis)
 
     def narrow(self, axis: int, start: Any, length: int) -> "Window":
         shape, starts = list(self.shape), list(self.starts)

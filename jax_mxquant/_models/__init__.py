@@ -1,0 +1,1 @@
+"""Whole models: their weights are found in the jaxpr, and followed to their products."""
