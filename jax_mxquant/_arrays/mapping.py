@@ -95,8 +95,10 @@ def remap(
     encodings_of = [q.encoding for q in operands]
 
     def elements(data: list[Array], *indices: Any) -> Array:
-        if not format.packed:
+        if jnp.issubdtype(format.element.storage, jnp.floating):
             return _as_bytes(partial(move, ones), data, indices)
+        if not format.packed:
+            return move(ones, data, *indices)
         if keeps_pairs:
             return move((*ones[1:], 2), data, *indices)
         if move_pairs:
@@ -154,6 +156,8 @@ def _first_of_each_line(each: Array, blocks: Blocks) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _as_bytes(move: Callable[..., Array], data: list[Array], indices: Any) -> Array:
     """As floats, XLA would convert all of the elements to move a few."""
+    if indices:  # Tied to these, the bytes cannot be computed ahead of a loop, which is a copy.
+        data, indices = jax.lax.optimization_barrier((data, indices))
     return move([leaf.view(jnp.uint8) for leaf in data], *indices).view(data[0].dtype)
 
 

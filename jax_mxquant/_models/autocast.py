@@ -21,6 +21,7 @@ from jax_mxquant._models.standins import plain
 from jax_mxquant._primitives import rules
 from jax_mxquant._products import fronts, recipes, request
 from jax_mxquant._products.recipes import Recipe
+from jax_mxquant._spec.formats import FLOAT_DTYPES
 from jax_mxquant._spec.products import LHS, RHS, Dot, ordered, replaced
 from jax_mxquant._spec.schemes import Shape
 
@@ -112,6 +113,7 @@ class _Multiply:
         if site.multiplication.is_ours:
             return _ours(eqn, site, replaced((x, x), site.side, weight), others)
         result: Any = eqn.outvars[0].aval
+        x = x if x.dtype in FLOAT_DTYPES else x.astype(result.dtype)  # such as one-hot integers
         recipe = self.recipe if site.is_alone else None
         options: dict[str, Any] = {
             "precision": eqn.params["precision"],

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, Sharding
 
 from jax_mxquant import _compat
-from jax_mxquant._models.standins import StandIn, plain
+from jax_mxquant._models.standins import StandIn, plain, scanned
 
 Body: TypeAlias = Callable[..., list[Any]]
 
@@ -88,13 +88,15 @@ def _shard_map(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequ
 
 def _scan(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequence[Any]:
     fixed, carry, xs = _compat.scan_operands(eqn, operands)
-    xs = [each.scannable() if isinstance(each, StandIn) else each for each in xs]
-    numbers = None if key is None else jnp.arange(eqn.params["length"])
+    scans = [each.scanned() if isinstance(each, StandIn) else scanned(each) for each in xs]
 
     def step(carry: list[Any], own: Any) -> Any:
-        results = body(folded(key, own[0]), *fixed, *carry, *own[1])
+        number, slices = own
+        xs = [finish(each, number) for (_, finish), each in zip(scans, slices, strict=True)]
+        results = body(folded(key, number), *fixed, *carry, *xs)
         return plain(results[: len(carry)]), results[len(carry) :]
 
+    numbers, xs = jnp.arange(eqn.params["length"]), [whole for whole, _ in scans]
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     carry, ys = lax.scan(step, plain(carry), (numbers, xs), **options)
     return [*carry, *ys]

@@ -159,7 +159,8 @@ def _product(eqn: JaxprEqn, operands: list[Mark], found: Findings) -> tuple[Any,
     assert product
     sides = [side for side in SIDES if isinstance(operands[side], Weight)]
     sides = [side for side in sides if not operands[side].is_row] or sides
-    is_float = all(dtype_of(var) in FLOAT_DTYPES for var in (*eqn.invars[:2], *eqn.outvars))
+    typed = [*eqn.outvars, *(eqn.invars[side] for side in sides)]
+    is_float = all(dtype_of(var) in FLOAT_DTYPES for var in typed)
     if not sides or not is_float or (product.is_ragged and RHS not in sides):
         return _lose(eqn, [] if product.is_ours else operands, found)
     side = (

@@ -22,7 +22,7 @@ from jax_mxquant._arrays.quantization import dequantize
 from jax_mxquant._backends import sharding
 from jax_mxquant._models import equations
 from jax_mxquant._models.equations import shape_of
-from jax_mxquant._models.standins import StandIn
+from jax_mxquant._models.standins import StandIn, scanned
 from jax_mxquant._spec.formats import FLOAT_DTYPES
 
 
@@ -65,10 +65,12 @@ class Packed(StandIn):
             return [jax.tree.map(lambda leaf: _compat.bind(eqn, [leaf])[0], self)]
         if (moves := _moves(eqn)) is None:
             return None
-        q = self._settled().parts
+        own = self._settled()
         try:
             return [
-                Packed(sharding.typed_like(move, var.aval, q, *indices), self.dtype)
+                own._holding(
+                    sharding.typed_like(move, var.aval, own.parts, *indices), bool(indices)
+                )
                 for move, var in zip(moves, eqn.outvars, strict=True)
             ]
         except ShapingError:
@@ -84,9 +86,18 @@ class Packed(StandIn):
             return None
         return [Packed(Parts(self.parts.stored, encoding), dtype, self.order)]
 
-    def scannable(self) -> Any:
+    def scanned(self) -> tuple[Any, Callable[[Any, Array], Any]]:
         own = self._settled() if len(self.order) == len(self.parts.shape) else self
-        return self.values() if 0 in own.parts.blocked else own
+        if 0 in own.parts.blocked:
+            return scanned(self.values())
+        if not jnp.issubdtype(own.parts.stored.data.dtype, jnp.floating) or not own.parts.shape[0]:
+            return scanned(own)
+        return None, lambda _, number: own._holding(indexing.get(own.parts, number))
+
+    def _holding(self, q: Parts, was_looked_up: bool = True) -> "Packed":
+        """What a loop looks up, it also stacks for the backward pass."""
+        parts = Parts(*q.encoding.in_bytes(q.stored)) if was_looked_up else q
+        return dataclasses.replace(self, parts=parts)
 
     def cut(self, placed: NamedSharding) -> tuple[Any, Any]:
         own = self._settled()

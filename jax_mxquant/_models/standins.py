@@ -1,7 +1,7 @@
 """What takes a weight's place while a jaxpr runs."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array
@@ -19,13 +19,17 @@ class StandIn(abc.ABC):
     def moved(self, eqn: JaxprEqn, indices: list[Array]) -> list[Any] | None:
         """The results of an equation that copies or rearranges it, or None if it needs values."""
 
-    def scannable(self) -> Any:
-        """Itself, or something else for the same values, whose leaves can be scanned."""
-        return self
+    def scanned(self) -> tuple[Any, Callable[[Any, Array], Any]]:
+        """What `scan` is to slice, and how a slice and its number give that step's value."""
+        return scanned(self)
 
     def cut(self, placed: NamedSharding) -> tuple[Any, Any]:
         """The same for `shard_map`, with its specs."""
         return self, placed.spec
+
+
+def scanned(value: Any) -> tuple[Any, Callable[[Any, Array], Any]]:
+    return value, lambda own, _: own
 
 
 def plain(values: Sequence[Any]) -> list[Any]:

@@ -42,6 +42,15 @@ class Encoding(NamedTuple):
         """The leaves can be cut at multiples of this along a negative axis."""
         return math.lcm(self.blocks.granule(axis), 1 + (axis == -1 and self.format.packed))
 
+    def in_bytes(self, stored: Stored) -> tuple[Stored, "Encoding"]:
+        """The same with uint8 elements, for what a loop slices or stacks.
+
+        On the CPU, XLA converts all of an FP8 array to read or write a part of it.
+        """
+        element = self.format.element._replace(storage=np.dtype(np.uint8))
+        encoding = self._replace(format=self.format._replace(element=element))
+        return stored._replace(data=stored.data.view(np.uint8)), encoding
+
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Encoding)

@@ -73,6 +73,13 @@ def test_experts():
     )
 
 
+def test_an_input_of_integers():
+    counts = np.arange(128, dtype=np.int32).reshape(2, 64) % 5
+    with jax.numpy_dtype_promotion("standard"):
+        got = mx.autocast(lambda w, x: x @ w)(W[0], counts)
+    assert_close([got], [mx.matmul(np.float32(counts), W[0])])
+
+
 def two_layers(params, x, dot=jnp.matmul):
     return (dot(jnp.tanh(dot(x, params["a"])), params["b"]) ** 2).mean()
 

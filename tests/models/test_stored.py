@@ -112,6 +112,14 @@ def test_experts():
     assert "mx_dequantize" not in primitives(mx.autocast(layer), q, X)
 
 
+@pytest.mark.parametrize("format", ["e2m1", "e4m3fn"])
+@pytest.mark.parametrize("loop", [wrappers.scanned, wrappers.while_loop])
+def test_a_loop_reads_one_layer_at_a_time(format, loop):
+    q = jax.eval_shape(lambda: mx.quantize(jnp.zeros((256, 256, 256)), format, axis=-2))
+    program = jax.jit(mx.autocast(partial(loop, jnp.matmul))).lower(q, jnp.ones((2, 256))).compile()
+    assert program.memory_analysis().temp_size_in_bytes < q.nbytes / 4
+
+
 def test_lora_on_a_frozen_base():
     def loss(base, adapters, x, y):
         for w, (a, b) in zip(base, adapters, strict=True):
@@ -124,8 +132,8 @@ def test_lora_on_a_frozen_base():
             updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(adapters, updates), state, value
 
-    base = [normal((1024, 1024), seed=seed, std=1 / 32) for seed in range(3)]
-    adapters = [(normal((1024, 4), jnp.float32, std=0.03), jnp.zeros((4, 1024)))] * 3
+    base = [normal((1024, 1024), seed=seed, std=1 / 32) for seed in range(6)]
+    adapters = [(normal((1024, 4), jnp.float32, std=0.03), jnp.zeros((4, 1024)))] * 6
     x, y = normal((8, 1024), jnp.float32, 3), normal((8, 1024), jnp.float32, 4, std=0.1)
     optimizer, frozen = optax.adam(1e-2), mx.quantize_weights(loss, base, adapters, x, y)
     state = optimizer.init(adapters)

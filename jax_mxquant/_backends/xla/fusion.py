@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_mxquant import _compat
@@ -31,3 +32,12 @@ def block_by_block(compute: Callable[..., Array], operands: list[Array], blocks:
 def pair_run(blocks: Blocks) -> int:
     """The shortest run along the last axis that holds whole blocks and whole pairs."""
     return math.lcm(2, blocks.granule(-1))
+
+
+def not_before(earlier: Array, scale: Array) -> Array:
+    """The same scale bytes, for which XLA has to wait until `earlier` is computed.
+
+    Left to itself, it decodes every layer's weight at the start, and holds them all.
+    """
+    first = lax.bitcast_convert_type(earlier[(0,) * earlier.ndim].astype(jnp.float32), jnp.uint32)
+    return scale | (first | 1 == 0).astype(scale.dtype)

@@ -77,7 +77,7 @@ def kept_for_later(
     if not jax.export.is_symbolic_dim(x.shape[-1]):
         try:
             [stored] = _quantize(Quantize((scheme,)), rounding, backend, x, key)
-            return stored, Encoding.of(scheme.format, scheme.blocks, dtype, x.shape)
+            return Encoding.of(scheme.format, scheme.blocks, dtype, x.shape).in_bytes(stored)
         except NoDerivativeError:  # This is itself being differentiated, which needs the values.
             pass
     return rounded(rounding, axes, backend, x, key).astype(dtype), None

@@ -11,8 +11,8 @@ from jax_mxquant import _compat
 from jax_mxquant._backends.xla.dequantize import values
 from jax_mxquant._backends.xla.dot import ragged
 from jax_mxquant._backends.xla.dot.chunked import Product, exchanged
-from jax_mxquant._backends.xla.dot.window import Window
-from jax_mxquant._backends.xla.fusion import boundary
+from jax_mxquant._backends.xla.dot.window import CHUNK, Window
+from jax_mxquant._backends.xla.fusion import boundary, not_before
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics.groups import Bounds
 from jax_mxquant._spec.products import LHS, RHS, SIDES, Axes, Dot, Ragged
@@ -48,6 +48,8 @@ def multiply(request: Dot, target: Target, lhs: Any, rhs: Any, bounds: Bounds | 
         result = request.result_types(lhs, rhs, None, bounds and bounds.ends)
         return jnp.zeros_like(jax.tree.leaves(lhs)[0], result.dtype, result.shape)
     if bounds is None:
+        if in_loops:
+            pair = _decoded_late(request, LHS, pair), _decoded_late(request, RHS, pair)
         if side is None or not in_loops:
             return dense(request, target, array(LHS), array(RHS))
         return _stored(
@@ -62,6 +64,15 @@ def multiply(request: Dot, target: Target, lhs: Any, rhs: Any, bounds: Bounds | 
     if request.ragged is Ragged.SUMMED:
         return ragged.one_matrix_each(request, array(LHS), array(RHS), bounds)
     return ragged.each_by_its_matrix(request, array(LHS), window, bounds)
+
+
+def _decoded_late(request: Dot, side: int, pair: tuple[Any, Any]) -> Any:
+    """A stored operand that may be decoded whole waits for the other one."""
+    operand, other = pair[side], pair[1 - side]
+    if not request.encodings[side] or request.encodings[1 - side]:
+        return operand
+    is_whole = request.saved or math.prod(request.shape(side, operand)) <= 2 * CHUNK
+    return operand._replace(scale=not_before(other, operand.scale)) if is_whole else operand
 
 
 def operand_dtype(request: Dot, target: Target, lhs: Any, rhs: Any) -> Any:
