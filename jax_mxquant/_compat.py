@@ -23,6 +23,7 @@ class Target(NamedTuple):
     partitioned: bool = False  # whether XLA may still cut the call up over devices
     for_export: bool = False
     devices: int = 1
+    capability: float | None = None  # the least of its NVIDIA GPUs, if they are known
 
 
 def mesh_of(types: Any) -> Any:
@@ -36,7 +37,11 @@ def target(ctx: mlir.LoweringRuleContext) -> Target:
     devices = getattr(module.axis_context, "num_devices", mesh.size)
     accounted = math.prod(mesh.shape[name] for name in (*mesh.explicit_axes, *mesh.manual_axes))
     platforms = tuple(ctx.platforms or module.platforms)
-    return Target(platforms, devices > accounted, module.lowering_parameters.for_export, devices)
+    for_export = module.lowering_parameters.for_export
+    # The client may be one that only compiles, or for another platform than the program.
+    gpus = module.backend.devices() if platforms == ("cuda",) and module.backend else []
+    known = [float(each.compute_capability) for each in gpus if hasattr(each, "compute_capability")]
+    return Target(platforms, devices > accounted, for_export, devices, min(known, default=None))
 
 
 def define_eager_call(primitive: Primitive) -> None:

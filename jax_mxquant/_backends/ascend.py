@@ -35,6 +35,9 @@ class AscendKernel:
     automatic: bool = True
     binding: str = "MxQuantOnStream"
 
+    def obstacle(self, target: Any) -> None:
+        return None
+
     def refusal(self, request: Quantize | RoundTrip, x: ShapedArray) -> str | None:
         return next(filter(None, (_refusal(scheme, x) for scheme in request.schemes)), None)
 

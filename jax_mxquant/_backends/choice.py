@@ -78,7 +78,8 @@ def refusal(backend: str, request: Any, x: Any, target: Target) -> str | None:
     shard = sharding.shard_shape(x, _granules(request, x.ndim))
     if shard != x.shape and request.schemes[0].round_mode == "stochastic":
         return "it rounds stochastically only on whole arrays, or inside shard_map"
-    return kernel.refusal(request, ShapedArray(shard, x.dtype))
+    obstacle = kernel.obstacle(target)
+    return obstacle.reason if obstacle else kernel.refusal(request, ShapedArray(shard, x.dtype))
 
 
 def _granules(request: Any, ndim: int) -> list[int]:

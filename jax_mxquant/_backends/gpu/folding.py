@@ -11,6 +11,8 @@ from jax.core import ShapedArray
 
 from jax_mxquant import _compat
 from jax_mxquant._backends.gpu.geometry import BLOCK, TILE_WIDTH
+from jax_mxquant._backends.kernel import Obstacle
+from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes, noise, packing
 from jax_mxquant._spec.encodings import Stored, packed_shape
 from jax_mxquant._spec.formats import E1M2, E2M1, E4M3FN, E5M2, Format
@@ -30,13 +32,15 @@ class GpuKernel:
     native: bool = True  # see `codec`
     interpret: Any = None
 
+    def obstacle(self, target: Target) -> Obstacle | None:
+        if not _compat.has_mosaic_gpu():
+            return Obstacle(f"it needs jax 0.11 or newer, and this is {jax.__version__}")
+        if target.capability is not None and target.capability < 9:
+            return Obstacle(f"it needs Hopper or newer; got compute capability {target.capability}")
+        return None
+
     def refusal(self, request: Quantize | RoundTrip, x: ShapedArray) -> str | None:
         format, blocks = request.schemes[0].format, request.schemes[0].blocks
-        if not _compat.has_mosaic_gpu():
-            return f"it needs jax 0.11 or newer, and this is {jax.__version__}"
-        for device in jax.local_devices():
-            if float(getattr(device, "compute_capability", math.inf)) < 9:
-                return f"it needs a Hopper GPU or newer, and this is {device.device_kind}"
         if blocks.size != BLOCK:
             return f"it takes block_size {BLOCK} only"
         if blocks.are_tiles and blocks.axes != (-2, -1):
