@@ -198,6 +198,11 @@ def has_mosaic_gpu() -> bool:
     return jax.__version_info__ >= (0, 11)
 
 
+def has_scaled_dot_on_gpu() -> bool:
+    """Older XLA dequantizes the operands in memory."""
+    return jax.__version_info__ >= (0, 12)
+
+
 def mosaic_store(ref: Any, values: Array) -> None:
     from jax.experimental.pallas import mosaic_gpu
 

@@ -25,16 +25,13 @@ enum aclDataType : int {
 };
 enum aclFormat : int { ACL_FORMAT_ND = 2 };
 
-// An operator runs in two phases. Both are null if this CANN does not have it.
+// An operator runs in two phases.
 template <typename... Arguments>
 struct Operator {
   const char* name;
-  const char* first_version;
   aclnnStatus (*plan)(Arguments..., uint64_t* workspace_size, aclOpExecutor** executor) = nullptr;
   aclnnStatus (*launch)(void* workspace, uint64_t workspace_size, aclOpExecutor* executor,
                         aclrtStream stream) = nullptr;
-
-  bool present() const { return plan != nullptr && launch != nullptr; }
 };
 
 struct Cann {
@@ -42,13 +39,22 @@ struct Cann {
 
   // x, roundMode, dstType, scaleAlg, dstTypeMax, y, scale1, scale2
   Operator<Tensor, char*, int64_t, int64_t, double, Tensor, Tensor, Tensor> tiles{
-      "aclnnDynamicBlockMxQuant", "9.1"};
-  // x, axis, roundMode, dstType, blocksize, scaleAlg, y, mxscale
+      "aclnnDynamicBlockMxQuant"};
+  // x, axis, roundMode, dstType, blocksize, scaleAlg, y, mxscale. V2 has dstTypeMax after scaleAlg.
   Operator<Tensor, int64_t, char*, int64_t, int64_t, int64_t, Tensor, Tensor> axis{
-      "aclnnDynamicMxQuant", "8.5"};
-  // The same, with dstTypeMax after scaleAlg.
+      "aclnnDynamicMxQuant"};
   Operator<Tensor, int64_t, char*, int64_t, int64_t, int64_t, double, Tensor, Tensor> axis_v2{
-      "aclnnDynamicMxQuantV2", "9.1"};
+      "aclnnDynamicMxQuantV2"};
+  // x, roundMode, dstType, scaleAlg, y1, mxscale1, y2, mxscale2. V2 likewise.
+  Operator<Tensor, char*, int64_t, int64_t, Tensor, Tensor, Tensor, Tensor> dual{
+      "aclnnDynamicMxQuantWithDualAxis"};
+  Operator<Tensor, char*, int64_t, int64_t, double, Tensor, Tensor, Tensor, Tensor> dual_v2{
+      "aclnnDynamicMxQuantWithDualAxisV2"};
+  // x1, x2, x1Scale, x2Scale, yScale, x1Offset, x2Offset, yOffset, bias, transposeX1, transposeX2,
+  // groupSize, out
+  Operator<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool, bool,
+           int64_t, aclTensor*>
+      matmul{"aclnnQuantMatmulV5"};
 
   aclTensor* (*create_tensor)(const int64_t* view_dims, uint64_t view_rank, aclDataType type,
                               const int64_t* strides, int64_t offset, aclFormat format,
@@ -64,12 +70,10 @@ struct Cann {
   xla::ffi::Error CheckChip() const;
 
   // The error for a call that has just failed on this thread, with the vendor's message.
-  xla::ffi::Error Failure(const std::string& call, const std::string& outcome) const;
+  xla::ffi::Error Failure(const std::string& call, const std::string& outcome,
+                          xla::ffi::ErrorCode code = xla::ffi::ErrorCode::kInternal) const;
   xla::ffi::Error Failure(const std::string& call, aclnnStatus status) const;
 };
-
-// An error about the installation or the machine, which also names the way around it.
-xla::ffi::Error Unavailable(const std::string& problem);
 
 }  // namespace jax_mxquant
 

@@ -301,7 +301,7 @@ def transposed_from(q: MXArray) -> tuple[MXArray, tuple[int, ...]]:
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _unpair(paired: Array, blocks: Blocks, shape: Shape) -> Array:
     result = sharding.result_type(jax.typeof(paired), blocks.scale_shape(shape), np.uint8)
-    unpair = partial(packing.from_paired, blocks=blocks, shape=shape)
+    unpair = partial(packing.from_paired, blocks=blocks, shape=shape, axis=blocks.axes[-1])
     return sharding.automatically(unpair, result, paired)
 
 

@@ -55,7 +55,7 @@ class Totals:
             )
         request = Quantize((Scheme(self.format, vendor.TILES),), in_pairs=True)
         [platform] = (name for name, client in live_backends().items() if client is get_backend())
-        self.backends.add(choice.choose(None, request, jax.typeof(even), Target((platform,))))
+        self.backends.add(choice.choose(None, request, [jax.typeof(even)], Target((platform,))))
 
     def row(self, bytes_before: int, power: float | None) -> list[str]:
         sqnr = 10 * math.log10(power / self.noise) if power and self.noise else math.inf

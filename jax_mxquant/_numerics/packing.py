@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_mxquant._numerics import axes
-from jax_mxquant._spec.encodings import Stored
+from jax_mxquant._spec.encodings import Encoding, Stored
 from jax_mxquant._spec.requests import Paired, Quantize
 from jax_mxquant._spec.schemes import Blocks, Shape
 
@@ -36,13 +36,19 @@ def to_paired(scale: Array, blocks: Blocks, shape: Shape, axis: int) -> Array:
     return axes.repeat(jnp.moveaxis(pairs, axis, -1), across, (*shape, 2)).view(jnp.float8_e8m0fnu)
 
 
-def from_paired(paired: Array, blocks: Blocks, shape: Shape) -> Array:
-    """Scale bytes, from the paired scales along the last blocked axis."""
-    *across, axis = blocks.axes
+def from_paired(paired: Array, blocks: Blocks, shape: Shape, axis: int) -> Array:
+    """Undoes `to_paired`, and gives bytes."""
     scale = axes.merge(jnp.moveaxis(paired.view(jnp.uint8), -1, axis), axis)
-    for other in across:
+    for other in set(blocks.axes) - {axis}:
         scale = lax.slice_in_dim(scale, 0, None, blocks.size, other)
     return axes.first(scale, blocks.count(shape[axis]), axis)
+
+
+def compact(operand: Stored | Paired, encoding: Encoding) -> Stored:
+    if isinstance(operand, Stored):
+        return operand
+    axis, shape = max(operand.scales), encoding.shape(operand.data)
+    return Stored(operand.data, from_paired(operand.scales[axis], encoding.blocks, shape, axis))
 
 
 def arrange(request: Quantize, stored: list[Stored], shape: Shape) -> list[Stored] | list[Paired]:

@@ -56,7 +56,9 @@ class NoDerivativeError(TypeError):
     pass
 
 
-def _whole(request: Request, backend: str | None, target: Target, *operands: Any) -> Any:
+def _whole(
+    request: Request, backend: str | None, chosen: str, target: Target, *operands: Any
+) -> Any:
     return request, operands
 
 
@@ -71,8 +73,8 @@ def define(
 ) -> Primitive:
     """Registers a primitive. Each rule gets the request, and operands as trees.
 
-    For pure JAX, `decompose` may do part of the work with other primitives. It returns the request
-    that is left, and its operands.
+    Once a backend is chosen, `decompose` may do part of the work with other primitives. It returns
+    the request that is left, and its operands.
     """
 
     def abstract_eval(*leaves: ShapedArray, request: Request, tree: Any, **_: Any) -> list[Any]:
@@ -80,9 +82,8 @@ def define(
 
     def trace(target: Target, *leaves: Any, request: Request, backend: Any, tree: Any) -> Any:
         types = tree.unflatten(map(jax.typeof, leaves))
-        chosen = choice.choose(backend, request, types[0], target)
-        prepare = decompose if chosen == "xla" else _whole
-        rest, operands = prepare(request, backend, target, *tree.unflatten(leaves))
+        chosen = choice.choose(backend, request, types, target)
+        rest, operands = decompose(request, backend, chosen, target, *tree.unflatten(leaves))
         results = result_types(request, *types)
         return jax.tree.leaves(choice.run(chosen, rest, target, results, *operands))
 

@@ -42,7 +42,7 @@ class Encoding(NamedTuple):
         """The leaves can be cut at multiples of this along a negative axis."""
         return math.lcm(self.blocks.granule(axis), 1 + (axis == -1 and self.format.packed))
 
-    def in_bytes(self, stored: Stored) -> tuple[Stored, "Encoding"]:
+    def in_bytes(self, stored: Any) -> tuple[Any, "Encoding"]:
         """The same with uint8 elements, for what a loop slices or stacks.
 
         On the CPU, XLA converts all of an FP8 array to read or write a part of it.

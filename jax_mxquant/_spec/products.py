@@ -48,10 +48,15 @@ class Rounding(NamedTuple):
     tiles: bool
     role: str  # its place in the recipe, such as "forward.lhs"
     is_weight: bool
+    is_twinned: bool = False  # see `Quantize`
 
     @property
     def is_stochastic(self) -> bool:
         return self.round_mode == "stochastic"
+
+    def is_twin_of(self, other: "Rounding") -> bool:
+        is_same = other._replace(role=self.role, is_twinned=self.is_twinned) == self
+        return is_same and not (self.tiles or self.is_stochastic)
 
     def scheme(self, axes: Axes, ndim: int) -> Scheme:
         blocked = axes.summed[-1:] + axes.kept[-1:] * self.tiles

@@ -41,6 +41,8 @@ class Quantize:
 
     schemes: tuple[Scheme, ...]
     in_pairs: bool = False
+    # Another request asks the same of x along the other of its last two axes.
+    is_twinned: bool = False
 
     @property
     def name(self) -> str:

@@ -11,7 +11,8 @@ from jax.core import ShapedArray
 
 from jax_mxquant import _compat
 from jax_mxquant._backends.gpu.geometry import BLOCK, TILE_WIDTH
-from jax_mxquant._backends.kernel import Obstacle
+from jax_mxquant._backends.kernel import Multiplier, Obstacle
+from jax_mxquant._backends.tensor_cores import TensorCores
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes, noise, packing
 from jax_mxquant._spec.encodings import Stored, packed_shape
@@ -25,7 +26,7 @@ _SMALL = 2**22  # elements, up to which any padding is affordable
 @dataclasses.dataclass(frozen=True)
 class GpuKernel:
     platforms: tuple[str, ...] = ("cuda",)
-    requests: tuple[type, ...] = (Quantize, RoundTrip)
+    multiplier: Multiplier = dataclasses.field(default_factory=TensorCores)
     formats: tuple[Format, ...] = (E4M3FN, E5M2, E2M1, E1M2)
     # Its bytes have not been checked on a real GPU: see docs/backends.md.
     automatic: bool = False

@@ -35,17 +35,41 @@ from jax_mxquant._spec.products import (
 
 
 def jvp(request: Dot, backend: str | None, primals: Any, tangents: Any) -> tuple[Array, Any]:
+    moving = [
+        side
+        for side in SIDES
+        if request.encodings[side] is None and not isinstance(tangents[side], ad.Zero)
+    ]
+    request = _twinned(request, moving)
     result = rules.bind(
         request.replace(derived=request.derived or _couples(request)), backend, *primals
     )
     terms = [
         _tangent(request, backend, side, tangents[side], primals, jax.typeof(result))
-        for side in SIDES
-        if request.encodings[side] is None and not isinstance(tangents[side], ad.Zero)
+        for side in moving
     ]
     if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, functools.reduce(operator.add, terms)
+
+
+def _twinned(request: Dot, moving: list[int]) -> Dot:
+    """Marks the roundings of what two products quantize alike, along the last two axes."""
+    steps = [*request.gradients, request.step]  # by side, and then the forward one
+    # An operand is read forward and for the other's gradient. The result's is read for both.
+    uses = [(request.axes[1 - side], (2, 1 - side), (side, 1 - side)) for side in moving]
+    uses += [(request.result_axes, (LHS, LHS), (RHS, RHS))] * (len(moving) == 2)
+    for axes, *places in uses:
+        first, second = (steps[step].roundings[side] for step, side in places)
+        is_plain = not request.ragged and all(steps[step].rotation == 1 for step, _ in places)
+        are_last = abs(axes.kept[-1] - axes.summed[-1]) == 1
+        if first and second and is_plain and are_last and first.is_twin_of(second):
+            for (step, side), rounding in zip(places, (first, second), strict=True):
+                roundings = replaced(
+                    steps[step].roundings, side, rounding._replace(is_twinned=True)
+                )
+                steps[step] = steps[step]._replace(roundings=roundings)
+    return request.replace(gradients=(steps[LHS], steps[RHS]), step=steps[2])
 
 
 def _couples(request: Dot) -> bool:

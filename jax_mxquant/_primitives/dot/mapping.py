@@ -85,7 +85,7 @@ def _leading(operand: Any, axes: Any) -> Any:
 
 
 def _rounded_first(request: Dot, backend: str | None, *inputs: Any) -> Array:
-    plain, inputs = operands.quantize_apart(request, backend, None, *inputs)
+    plain, inputs = operands.quantize_apart(request, backend, "xla", None, *inputs)
     return rules.bind(plain.replace(gradients=(PLAIN, PLAIN)), backend, *inputs)
 
 

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_mxquant._backends import sharding
+from jax_mxquant import _compat
+from jax_mxquant._backends import choice, sharding
 from jax_mxquant._backends.xla.dot import rounds_as_it_reads
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes as arrays
-from jax_mxquant._numerics import groups, hadamard, noise
+from jax_mxquant._numerics import groups, hadamard, noise, packing
 from jax_mxquant._primitives import rules
 from jax_mxquant._primitives.quantize import dequantize, quantize
 from jax_mxquant._primitives.rules import NoDerivativeError
-from jax_mxquant._spec.encodings import Encoding
+from jax_mxquant._spec.encodings import Encoding, Stored
 from jax_mxquant._spec.products import LHS, RHS, SIDES, Axes, Dot, Ragged, Rounding, replaced
-from jax_mxquant._spec.requests import Quantize, RoundTrip
+from jax_mxquant._spec.requests import Paired, Quantize, RoundTrip
 
 
 class Arrangement:
@@ -56,7 +57,9 @@ def _sharded_alike(function: Callable[..., Array], x: Array, *others: Any) -> Ar
 
 def values(operand: Any, encoding: Encoding | None) -> Array:
     """An operand as an array. Stored codes get no gradient."""
-    return operand if encoding is None else dequantize(encoding, jax.lax.stop_gradient(operand))
+    if encoding is None:
+        return operand
+    return dequantize(encoding, packing.compact(jax.lax.stop_gradient(operand), encoding))
 
 
 def rounded(
@@ -73,14 +76,30 @@ def kept_for_later(
     """The values of `rounded` in `dtype`, as MX bytes wherever that can be done."""
     if rounding is None:
         return x, None
-    scheme = rounding.scheme(axes, x.ndim)
     if not jax.export.is_symbolic_dim(x.shape[-1]):
         try:
-            [stored] = _quantize(Quantize((scheme,)), rounding, backend, x, key)
-            return Encoding.of(scheme.format, scheme.blocks, dtype, x.shape).in_bytes(stored)
+            kept, encoding = _encoded(
+                rounding, axes, backend, x, key, choice.expects_pairs(backend)
+            )
+            return encoding._replace(dtype=dtype).in_bytes(kept)
         except NoDerivativeError:  # This is itself being differentiated, which needs the values.
             pass
     return rounded(rounding, axes, backend, x, key).astype(dtype), None
+
+
+def _encoded(
+    rounding: Rounding, axes: Axes, backend: str | None, x: Array, key: Any, wants_pairs: bool
+) -> tuple[Stored | Paired, Encoding]:
+    """With `wants_pairs`, the scales along the summed axis stay in the operators' layout."""
+    scheme, mesh = rounding.scheme(axes, x.ndim), jax.typeof(x).sharding.mesh
+    is_whole = not (mesh.explicit_axes or mesh.auto_axes)  # A shard might split a pair.
+    in_pairs = wants_pairs and is_whole and not scheme.format.has_tensor_scale
+    request = Quantize((scheme,), in_pairs, rounding.is_twinned)
+    [result] = _quantize(request, rounding, backend, x, key)
+    if in_pairs:
+        summed = axes.summed[-1] - x.ndim
+        result = Paired(result.data, {summed: result.scales[summed].view(jnp.uint8)})
+    return result, Encoding.of(scheme.format, scheme.blocks, x.dtype, x.shape)
 
 
 def rounded_dtype(before: np.dtype, arranged: np.dtype) -> np.dtype:
@@ -107,15 +126,20 @@ def _quantize(request: Any, rounding: Rounding, backend: str | None, x: Array, k
 
 
 def quantize_apart(
-    request: Dot, backend: str | None, target: Target | None, *operands: Any
+    request: Dot, backend: str | None, chosen: str, target: Target | None, *operands: Any
 ) -> tuple[Dot, tuple[Any, ...]]:
     """Applies the request's step with the quantizing primitives, which choose their own backends.
 
-    Returns the product that is left to do, and its operands.
+    Returns the product that is left to do, and its operands. For a matrix unit they stay in MX.
     """
     *pair, key, sizes = operands
     step, rotation = request.step, Arrangement(request.step.rotation)
+    unit = choice.multiplier(chosen)
+    is_sharded = _compat.mesh_of(jax.tree.map(jax.typeof, pair)).explicit_axes
+    takes_pairs = unit is not None and unit.takes_pairs and not is_sharded
     for side in SIDES:
+        if (encoding := request.encodings[side]) and not takes_pairs:
+            pair[side] = packing.compact(pair[side], encoding)
         x, axes, rounding = pair[side], request.axes[side], step.roundings[side]
         if side == RHS and target and rounds_as_it_reads(request, target):
             continue
@@ -124,6 +148,12 @@ def quantize_apart(
             request = request.replace(encodings=replaced(request.encodings, side, None))
         if rounding is None:
             pair[side] = rotation.apply(x, axes.summed[-1])
+            continue
+        if unit:
+            x = rotation.apply(x, axes.summed[-1])
+            pair[side], encoding = _encoded(rounding, axes, backend, x, key, takes_pairs)
+            request = request.replace(encodings=replaced(request.encodings, side, encoding))
+            step = step.without(side)
             continue
         # Tiles start afresh in each group, and a tensor scale does not see rows past the last.
         spans_tokens = rounding.tiles or rounding.format.has_tensor_scale

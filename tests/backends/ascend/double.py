@@ -5,6 +5,7 @@ the one that `pip install ./ffi` built.
 """
 
 import ctypes
+import dataclasses
 import os
 import shlex
 import shutil
@@ -16,41 +17,47 @@ import jax
 
 from jax_mxquant._backends import choice
 from jax_mxquant._backends.ascend import AscendKernel
+from jax_mxquant._backends.ascend.matmul import QuantMatmul
 
 COMPILER = os.environ.get("CXX", "c++")
-_HERE = Path(__file__).parent
-_FFI = _HERE.parents[2] / "ffi"
-KERNEL = AscendKernel(platforms=("cpu",), automatic=False, binding="MxQuantOnHost")
+_CANN = Path(__file__).with_name("cann")
+_FFI = _CANN.parents[3] / "ffi"
+AUTOMATIC = AscendKernel(platforms=("cpu",), handlers="backends.ascend.plugin")
+BY_NAME = dataclasses.replace(AUTOMATIC, automatic=False, multiplier=QuantMatmul(automatic=False))
+LIBRARIES = "libacl_rt.so", "libnnopbase.so", "libopapi_nn.so"
 
 
 def compile_library(output, sources, *flags):
     output.parent.mkdir(parents=True, exist_ok=True)
     command = [COMPILER, "-std=c++17", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
-    command += ["-isystem", jax.ffi.include_dir(), *flags]
+    command += ["-isystem", jax.ffi.include_dir(), f"-Wl,-soname,{output.name}"]
     command += shlex.split(os.environ.get("CXXFLAGS", ""))
-    subprocess.run([*command, *sources, "-o", output, "-ldl"], check=True)
+    subprocess.run([*command, *sources, "-o", output, *flags, "-ldl"], check=True)
 
 
-def build_cann(home, *flags, names=("libopapi_nn.so", "libnnopbase.so", "libacl_rt.so")):
-    """One library, under each of the vendor's names."""
-    compile_library(home / "lib64" / "double.so", [_HERE / "cann_double.cc"], "-O1", *flags)
-    for name in names:
-        (home / "lib64" / name).symlink_to("double.so")
+def build_operators(home, output, *flags):
+    needed = [home / "lib64" / name for name in LIBRARIES[:2]]
+    compile_library(output, [_CANN / "quantizers.cc", _CANN / "matmul.cc"], *needed, *flags)
 
 
-def build(folder, optimization="-O0"):
-    build_cann(folder)
+def build(home, optimization="-O0"):
+    runtime, base, operators = (home / "lib64" / name for name in LIBRARIES)
+    compile_library(runtime, [_CANN / "runtime.cc"], optimization)
+    compile_library(base, [_CANN / "base.cc"], runtime, optimization)
+    build_operators(home, operators, "-O1")
+    compile_library(home / "libplugin.so", [_CANN / "plugin.cc"], runtime, optimization)
     if not os.environ.get("TEST_INSTALLED_HANDLER"):
-        package = shutil.copytree(_FFI / "jax_mxquant_ascend", folder / "jax_mxquant_ascend")
+        package = shutil.copytree(_FFI / "jax_mxquant_ascend", home / "jax_mxquant_ascend")
         compile_library(package / "libhandler.so", sorted(_FFI.glob("src/*.cc")), optimization)
 
 
-def install(folder, home=None, name="double"):
-    """Adds the backend `name`, with the handler in `folder` and the CANN in `home`."""
-    home = Path(home or folder)
-    sys.path.insert(0, str(folder))
-    os.environ["ASCEND_HOME_PATH"] = str(home)
-    choice.KERNELS[name] = KERNEL
+def install(home, libraries=LIBRARIES):
+    """Adds the backend "double". Libraries that are not loaded here must be on the loader path."""
+    home = Path(home)
+    sys.path.insert(0, str(home))
+    for path in [*(home / "lib64" / name for name in libraries), home / "libplugin.so"]:
+        ctypes.CDLL(str(path))
+    choice.KERNELS["double"] = BY_NAME
     return Controls(home)
 
 
@@ -58,13 +65,8 @@ class Controls:
     """The double's knobs and counters."""
 
     def __init__(self, home):
-        self.home = home
-
-    @property
-    def library(self):
-        library = ctypes.CDLL(str(self.home / "lib64" / "double.so"))
-        library.DoubleGet.restype = ctypes.c_int64
-        return library
+        self.home, self.library = home, ctypes.CDLL(LIBRARIES[0])
+        self.library.DoubleGet.restype = ctypes.c_int64
 
     def set(self, **knobs):
         for name, value in knobs.items():

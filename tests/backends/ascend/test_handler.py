@@ -4,34 +4,46 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 import oracle
 import pytest
 from support import assert_same_bytes, normal, python
 
 import jax_mxquant as mx
 from backends.ascend import double
-from jax_mxquant import selfcheck
-from jax_mxquant._backends import choice
+from jax_mxquant._cli import selfcheck
 
 X = normal((40, 66))
 
 
-@pytest.fixture(autouse=True)
-def nothing_leaks(cann):
-    cann.reset()
-    yield
-    counts = [cann[name] for name in ("tensors", "executors", "misuses")]
-    cann.reset()
-    assert counts == [0, 0, 0]
+pytestmark = pytest.mark.usefixtures("device")
 
 
-@pytest.fixture(params=["dynamic_block_mx_quant", "dynamic_mx_quant"])
+def dual(x, format, **options):
+    return tuple(oracle.quantize(x, format, axis=axis, **options) for axis in (-1, -2))
+
+
+def product(x, format, backend):
+    q = mx.quantize(np.sign(x), format)
+    return mx.einsum("mk,nk->mn", q, q, backend=backend)
+
+
+OPERATORS = {
+    "tiles": (mx.dynamic_block_mx_quant, oracle.dynamic_block_mx_quant),
+    "axis": (mx.dynamic_mx_quant, oracle.dynamic_mx_quant),
+    "dual": (mx.quantize_dual, dual),
+    "matmul": (product, lambda x, _: np.inner(np.sign(x), np.sign(x)).astype(x.dtype)),
+}
+
+
+@pytest.fixture(params=OPERATORS)
 def run(request):
     """Runs an operator through the double, and checks its result."""
+    ours, expected = OPERATORS[request.param]
 
     def run(x=X):
-        got = jax.block_until_ready(getattr(mx, request.param)(x, "e2m1", backend="double"))
-        assert_same_bytes(got, getattr(oracle, request.param)(x, "e2m1"))
+        got = jax.block_until_ready(ours(x, "e2m1", backend="double"))
+        assert_same_bytes(got, expected(x, "e2m1"))
 
     return run
 
@@ -41,7 +53,7 @@ def fails(message):
     return pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message)
 
 
-@pytest.mark.parametrize("workspace", [0, 1, 16 * 2**20])
+@pytest.mark.parametrize("workspace", [0, 1, 64 * 2**20])
 def test_any_workspace_that_fits(workspace, run, cann):
     cann.set(workspace=workspace + 1)
     run()
@@ -49,8 +61,8 @@ def test_any_workspace_that_fits(workspace, run, cann):
 
 
 def test_too_much_workspace(run, cann):
-    cann.set(workspace=2**25 + 1)
-    with fails(r"asks for a workspace of 33554432 bytes, and 16777728 are reserved"):
+    cann.set(workspace=2**27 + 1)
+    with fails(r"asks for a workspace of 134217728 bytes, and 671\d+ are reserved"):
         run()
     assert cann["launches"] == 0
 
@@ -64,7 +76,7 @@ def test_a_descriptor_fails(nth, run, cann):
 
 
 @pytest.mark.parametrize(
-    ("phase", "call"), [("plan", "QuantGetWorkspaceSize"), ("launch", "Quant")]
+    ("phase", "call"), [("plan", r"aclnn\w+GetWorkspaceSize"), ("launch", r"aclnn\w+(?<!Size)")]
 )
 @pytest.mark.parametrize(
     ("status", "name"),
@@ -72,6 +84,8 @@ def test_a_descriptor_fails(nth, run, cann):
         (161001, "PARAM_NULLPTR"),
         (161002, "PARAM_INVALID"),
         (361001, "RUNTIME_ERROR"),
+        (561000, "ERR_INNER:"),
+        (561103, "INNER_NULLPTR"),
         (561001, "INFERSHAPE"),
         (561002, "TILING"),
         (561003, "FIND_KERNEL"),
@@ -92,13 +106,17 @@ def test_a_failure_without_a_message(run, cann):
         run()
 
 
-@pytest.mark.parametrize("chip", ["Ascend910B1", "Ascend910_9391", None])
-def test_wrong_chip(chip, run, cann):
-    cann.set_chip(chip)
-    with fails(f"this chip is {chip or 'unknown'}, .* Ascend 950PR or 950DT, or pass backend"):
+@pytest.mark.parametrize(("context", "status"), [(1, "107002 .*NULL"), (2, "107003 .*STREAM")])
+def test_the_streams_context_is_not_current(context, status, run, cann):
+    cann.set(context=context)
+    with fails(status):
         run()
-    cann.set_chip("Ascend910_9599")
-    run()
+
+
+def test_the_dual_operator_with_its_later_option(cann):
+    got = mx.quantize_dual(normal((2, 3, 40, 66)), "e2m1", scale_rule="rceil", backend="double")
+    assert_same_bytes(got, dual(normal((2, 3, 40, 66)), "e2m1", scale_rule="rceil"))
+    assert (cann["launches"], cann["dual"]) == (1, 1)
 
 
 def test_threads(run, cann):
@@ -108,85 +126,35 @@ def test_threads(run, cann):
     assert cann["launches"] == 32
 
 
-def test_the_double_is_strict(run, monkeypatch):
+def test_the_double_is_strict(monkeypatch):
     """With the Python side's own checks taken out, a call against the manual fails."""
-    monkeypatch.setattr(type(double.KERNEL), "refusal", lambda *_: None)
+    for checked in (double.BY_NAME, double.BY_NAME.multiplier):
+        monkeypatch.setattr(type(checked), "refusal", lambda *_: None)
     with fails("161002 .* dtype of x"):
-        run(normal((3, 20), "float32"))
+        mx.quantize(normal((3, 20), "float32"), "e2m1", backend="double").data.block_until_ready()
+    with fails("161002 .* dtypes of x1 and x2"):
+        product(X, "e1m2", "double").block_until_ready()
 
 
-PROGRAM = """
-import sys, jax, jax.numpy as jnp, jax_mxquant as mx
-from backends.ascend import double
-double.install(*sys.argv[1:3])
-if "--no-handler" in sys.argv:
-    sys.modules["jax_mxquant_ascend"] = None
-x = jnp.ones((32, 32), jnp.bfloat16)
-for call in (
-    lambda: mx.dynamic_mx_quant(x, "e2m1", backend="double"),
-    lambda: mx.dynamic_mx_quant(x, "e2m1", scale_alg=2, backend="double"),
-    lambda: mx.dynamic_mx_quant(x.astype(float), "e2m1", backend="double"),
-    lambda: mx.dynamic_block_mx_quant(x, "e2m1", backend="double"),
-):
-    try:
-        print(hex(call()[0].tolist()[0][0]))
-    except RuntimeError as error:
-        print(str(error).splitlines()[0])
-"""
-
-
-def outcomes(cann, home, *flags):
-    result = python("-c", PROGRAM, cann.home, home, *flags)
-    assert result.returncode == 0, result.stderr
-    assert len(result.stdout.splitlines()) == 4
-    return result.stdout.splitlines()
-
-
-def test_handler_not_installed(cann):
-    assert all(
-        "Run `pip install ./ffi`" in line for line in outcomes(cann, cann.home, "--no-handler")
-    )
-
-
-def test_library_not_found(cann, tmp_path):
-    for line in outcomes(cann, tmp_path):
-        assert "libopapi_nn.so was not found" in line
-        assert "set_env.sh" in line
-
-
-def test_an_old_cann_with_its_old_library_names(cann, tmp_path):
-    names = "libopapi.so", "libnnopbase.so", "libascendcl.so"
-    double.build_cann(tmp_path, "-DNO_V2", "-DNO_BLOCK_OPERATOR", names=names)
-    plain, v2, float32, tiles = outcomes(cann, tmp_path)
-    assert plain == "0x66"
-    assert "has no aclnnDynamicMxQuantV2. Upgrade to CANN 9.1" in v2
-    assert "takes no float32 input. Upgrade to CANN 9.1" in float32
-    assert "has no aclnnDynamicBlockMxQuant. Upgrade to CANN 9.1" in tiles
-
-
-@pytest.fixture
-def self_check(monkeypatch, capsys):
-    monkeypatch.setitem(choice.KERNELS, "ascend", double.KERNEL)
+@pytest.mark.exhaustive
+def test_self_check(as_ascend, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["selfcheck", "--dtype", "bfloat16", "--shape", "70", "66"])
-
-    def run():
-        selfcheck.main()
-        return capsys.readouterr().out.splitlines()
-
-    yield run
-    jax.clear_caches()  # They hold programs in which "ascend" is the double.
+    selfcheck.main()
+    assert capsys.readouterr().out.splitlines()[-1] == "9 close, 30 not taken, 82 same"
+    assert all(as_ascend[name] for name in OPERATORS)
 
 
-def test_self_check(self_check, cann, capsys):
-    *cases, summary = self_check()
-    assert summary == f"{len(cases)} same"
-    assert len(cases) == 56
-    cann.set(flush=1)
-    assert "documented" in self_check()[-1]
-    cann.set(corrupt=1)
-    with pytest.raises(SystemExit, match="1"):
-        self_check()
-    assert capsys.readouterr().out.splitlines()[-1] == "56 DIFFERENT"
+def test_the_self_check_tells_the_documented_from_the_wrong(as_ascend):
+    every = selfcheck.cases("ascend", [np.dtype("bfloat16")], (70, 66), everything=True)
+    first = {case.form: case for case in reversed(list(every))}
+    cases = [first[form] for form in ("tiles", "rows", "dual", "fake", "training step")]
+    for knobs, expected in [
+        ({}, {"same": 4, "close": 1}),
+        ({"flush": 1}, {"same": 2, "documented": 2, "close": 1}),
+        ({"corrupt": 1}, {"DIFFERENT": 5}),
+    ]:
+        as_ascend.set(**knobs)
+        assert selfcheck.check("ascend", cases) == expected
 
 
 def test_self_check_without_a_device():

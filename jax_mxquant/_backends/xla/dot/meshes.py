@@ -1,6 +1,7 @@
 """Products on a mesh. A stored weight is gathered as bytes, or not at all."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,18 +33,32 @@ def rounds_as_it_reads(request: Dot, target: Target) -> bool:
 
 
 def dot(
-    request: Dot, target: Target, result: ShapedArray, lhs: Any, rhs: Any, _: None, sizes: Any
+    request: Dot,
+    target: Target,
+    unit: Callable[..., Array] | None,
+    result: ShapedArray,
+    lhs: Any,
+    rhs: Any,
+    _: None,
+    sizes: Any,
 ) -> Array:
-    """Does a product that has nothing left to quantize, but for `rounds_as_it_reads`."""
+    """Does a product that has nothing left to quantize, but for `rounds_as_it_reads`.
+
+    On each device, a matrix `unit` does it if there is one.
+    """
     side, is_explicit = local.stored_side(request, lhs, rhs), result.sharding.mesh.explicit_axes
-    if is_explicit and not request.ragged and (side is None or result.sharding.spec.unreduced):
+    if (
+        is_explicit
+        and not (unit or request.ragged)
+        and (side is None or result.sharding.spec.unreduced)
+    ):
         lhs, rhs = _values(request, LHS, lhs), _values(request, RHS, rhs)
         with jax.sharding.use_abstract_mesh(result.sharding.mesh):
             return local.dense(request, target, lhs, rhs, result.sharding)
     if is_explicit:
-        return _shard_by_shard(request, target, result, lhs, rhs, sizes)
+        return _shard_by_shard(request, target, unit, result, lhs, rhs, sizes)
     bounds = None if sizes is None else Bounds.of(sizes, request.shape(LHS, lhs)[0])
-    return _on_automatic_axes(request, target, lhs, rhs, bounds)
+    return _on_automatic_axes(request, target, unit, lhs, rhs, bounds)
 
 
 def _values(request: Dot, side: int, operand: Any) -> Array:
@@ -56,11 +71,15 @@ def _values(request: Dot, side: int, operand: Any) -> Array:
     )
 
 
-def _on_automatic_axes(request: Dot, target: Target, lhs: Any, rhs: Any, bounds: Any) -> Array:
+def _on_automatic_axes(
+    request: Dot, target: Target, unit: Any, lhs: Any, rhs: Any, bounds: Any
+) -> Array:
     """Nothing here shows how XLA will shard the operands, and it may gather any that it is given.
 
     So a stored weight is gathered first, as bytes. If it is replicated, that moves nothing.
     """
+    if unit:  # It refuses automatic axes.
+        return unit(request, target, lhs, rhs)
     pair, side = [lhs, rhs], local.stored_side(request, lhs, rhs)
     if target.partitioned and side is not None:
         pair[side] = sharding.gathered(pair[side], target)
@@ -120,7 +139,7 @@ def _cuts(request: Dot, result: ShapedArray, pair: tuple[Any, Any]) -> dict[Any,
 
 
 def _shard_by_shard(
-    request: Dot, target: Target, result: ShapedArray, lhs: Any, rhs: Any, sizes: Any
+    request: Dot, target: Target, unit: Any, result: ShapedArray, lhs: Any, rhs: Any, sizes: Any
 ) -> Array:
     mesh, pair = result.sharding.mesh, (lhs, rhs)
     shapes = [request.shape(side, pair[side]) for side in SIDES]
@@ -149,7 +168,7 @@ def _shard_by_shard(
             if names := cuts.get(labels[LHS][0]):
                 rows = request.shape(LHS, lhs)[0]
                 bounds = bounds.within(lax.axis_index(names) * rows, rows)
-        part = _on_automatic_axes(each, target, lhs, rhs, bounds)
+        part = _on_automatic_axes(each, target, unit, lhs, rhs, bounds)
         return (lax.psum(part, summed) if summed else part).astype(request.dtype)
 
     with jax.sharding.use_abstract_mesh(mesh):
