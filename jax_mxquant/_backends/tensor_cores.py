@@ -101,14 +101,19 @@ def _unpacking_refusal(request: Dot, sides: tuple[Side, Side]) -> str | None:
 
 
 def _operands(side: Side, operand: Any, size: int) -> tuple[Array, Array]:
-    """Typed elements and scales. `scaled_dot` would read a ragged axis as shorter blocks."""
+    """Typed elements and scales. `scaled_dot` would read a ragged axis as shorter blocks.
+
+    They come through a barrier, since XLA fails to compile some of what it would fuse into it.
+    """
     if side.format is None:
-        x = side.folded(operand, pads=True, multiple=size)
+        x = lax.optimization_barrier(side.folded(operand, pads=True, multiple=size))
         blocks = side.folded(arrays.first(operand, -(-side.run // size), side.blocked_axis))
         return x, jnp.ones(blocks.shape, jnp.bfloat16)  # XLA fuses no other scale for bfloat16.
-    data = side.folded(operand.data.view(jnp.uint8), pads=True)
+    data, scale = lax.optimization_barrier(
+        (side.folded(operand.data.view(jnp.uint8), pads=True), side.scales(operand))
+    )
     elements = lax.bitcast_convert_type(data, _ELEMENTS[side.format.name])
-    scale = side.scales(operand).view(side.format.scale.dtype)
+    scale = scale.view(side.format.scale.dtype)
     return arrays.merge(elements, -1) if side.format.packed else elements, scale
 
 

@@ -9,13 +9,13 @@ from jax import Array, lax
 
 from jax_mxquant import _compat
 from jax_mxquant._backends.xla.dequantize import values
-from jax_mxquant._backends.xla.dot import ragged
+from jax_mxquant._backends.xla.dot import fused, ragged
 from jax_mxquant._backends.xla.dot.chunked import Product, exchanged
 from jax_mxquant._backends.xla.dot.window import CHUNK, Window
 from jax_mxquant._backends.xla.fusion import boundary, not_before
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics.groups import Bounds
-from jax_mxquant._spec.products import LHS, RHS, SIDES, Axes, Dot, Ragged, ordered, replaced
+from jax_mxquant._spec.products import LHS, RHS, SIDES, Axes, Dot, Ragged
 
 _LARGE = 64  # along each side of both operands, from which bfloat16 instructions pay
 
@@ -50,13 +50,14 @@ def multiply(request: Dot, target: Target, lhs: Any, rhs: Any, bounds: Bounds | 
     if bounds is None:
         if in_loops:
             pair = _decoded_late(request, LHS, pair), _decoded_late(request, RHS, pair)
-        if side is not None and not in_loops and _is_one_token(request, 1 - side, pair[1 - side]):
-            return _summed_as_it_is_decoded(request, side, array(1 - side), array(side))
-        if side is None or not in_loops:
+        if side is None:
             return dense(request, target, array(LHS), array(RHS))
-        return _stored(
-            request, side, array(1 - side), Window.over(pair[side], request.encodings[side])
-        )
+        if in_loops:
+            window = Window.over(pair[side], request.encodings[side])
+            return _stored(request, side, array(1 - side), window)
+        if fused.is_one_token(request, 1 - side, request.shape(1 - side, pair[1 - side])):
+            return fused.multiply(request, side, array(1 - side), array(side))
+        return dense(request, target, array(LHS), array(RHS))
     rounding = request.step.roundings[RHS]
     window = Window.over(
         rhs, request.encodings[RHS], rounding and rounding.scheme(request.axes[RHS], 3)
@@ -136,24 +137,6 @@ def _stored(request: Dot, side: int, x: Array, window: Window) -> Array:
     result = product(x.astype(jnp.float32), window, request.dtype)
     batch, kept, _ = map(len, product.x_axes)
     return result if side == RHS else exchanged(result, batch, kept)
-
-
-def _is_one_token(request: Dot, side: int, operand: Any) -> bool:
-    return all(request.shape(side, operand)[axis] == 1 for axis in request.axes[side].kept)
-
-
-def _summed_as_it_is_decoded(request: Dot, side: int, x: Array, weight: Array) -> Array:
-    """XLA stores the operands of a product, but fuses the decoding into a sum."""
-    own, theirs = request.axes[1 - side], request.axes[side]
-    paired = ordered(own.batch + own.summed, by=theirs.batch + theirs.summed)
-    lengths = [1 if axis in theirs.kept else n for axis, n in enumerate(weight.shape)]
-    spread = x.transpose([*own.kept, *paired]).reshape(lengths)
-    sums = (spread.astype(jnp.float32) * weight.astype(jnp.float32)).sum(
-        theirs.summed, keepdims=True
-    )
-    shape = request.by_result_axis(*replaced((x.shape, x.shape), side, weight.shape))
-    result = sums.transpose(theirs.batch + theirs.kept + theirs.summed).reshape(shape)
-    return (result * request.gain).astype(request.dtype)
 
 
 def _ragged_dot(request: Dot, lhs: Array, rhs: Array, bounds: Bounds) -> Array:
