@@ -1,11 +1,11 @@
-"""One safetensors file: which tensors it holds, and their bytes."""
+"""One safetensors file: which tensors it holds and where, and how one is written."""
 
 import contextlib
 import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -43,7 +43,6 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 _PACKED_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
 _LONGEST_HEADER = 10**8  # the format's own limit
-_ALIGNMENT = 64  # JAX takes over a host buffer with this alignment, instead of copying it.
 
 
 class Type(NamedTuple):
@@ -76,6 +75,18 @@ class Version(NamedTuple):
         header = stream.read(length) if length <= _LONGEST_HEADER else b""
         return cls(path, (status.st_ino, status.st_size, status.st_mtime_ns), header)
 
+    @classmethod
+    @contextlib.contextmanager
+    def during(cls, path: Path) -> Iterator["Version"]:
+        """The version that a library, which opens the path by itself, reads inside."""
+        with path.open("rb") as held:  # While it is open, no new file can take over its inode.
+            version = cls.of(path, held)
+            try:
+                yield version
+            finally:
+                with path.open("rb") as latest:
+                    version.require_unchanged(latest)
+
     @contextlib.contextmanager
     def reopened(self) -> Iterator[BinaryIO]:
         """What is read inside is of this version, or an error follows."""
@@ -101,6 +112,7 @@ class Tensor(NamedTuple):
 class Contents(NamedTuple):
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
+    formats: Mapping[str, str] = {}  # of the tensors whose type is an MX format, as in GGUF
 
 
 def require_content(path: Path) -> None:
@@ -111,7 +123,7 @@ def require_content(path: Path) -> None:
             raise ValueError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
 
 
-def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """A hook for `json.loads`, which would keep the last of two entries with one name."""
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
@@ -119,11 +131,21 @@ def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def read_json(path: Path, what: str = "config") -> dict[str, Any]:
+    require_content(path)
+    # Tools that read a config take the last of two entries, but in an index they are a fault.
+    hook = _without_duplicates if what == "index" else None
+    try:
+        content = json.loads(path.read_bytes(), object_pairs_hook=hook)
+    except ValueError as error:
+        raise ValueError(f"{path} is not a valid {what}: {error}") from error
+    return content if isinstance(content, dict) else {}
+
+
 def scan(path: Path) -> Contents:
     """Reads the header alone."""
     require_content(path)
-    with path.open("rb") as held:  # While it is open, no new file can take over its inode.
-        version = Version.of(path, held)
+    with Version.during(path) as version:
         try:
             with safetensors.safe_open(path, "numpy") as header:
                 metadata = header.metadata() or {}
@@ -131,14 +153,11 @@ def scan(path: Path) -> Contents:
                 listed = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
             # The library keeps the last of two tensors with one name.
             if version.header.count(b'"data_offsets"') != len(listed):
-                json.loads(version.header, object_pairs_hook=without_duplicates)
+                json.loads(version.header, object_pairs_hook=_without_duplicates)
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is truncated, or not a safetensors file: {error}") from error
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
-        finally:
-            with path.open("rb") as latest:  # The library has opened the path by itself.
-                version.require_unchanged(latest)
     # The library has checked that the tensors follow each other with no gap. That gives their
     # offsets, and with them the dtypes that it cannot hand to NumPy.
     tensors, offset = {}, 8 + len(version.header)
@@ -148,30 +167,6 @@ def scan(path: Path) -> Contents:
         tensors[name] = Tensor(Type(jnp.dtype(_DTYPES[code]), shape), version, offset)
         offset += tensors[name].type.nbytes
     return Contents(tensors, metadata)
-
-
-def read(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, np.ndarray]:
-    """The named tensors, each in an array of its own."""
-    by_file: dict[Version, list[str]] = {}
-    for name in names:
-        by_file.setdefault(tensors[name].file, []).append(name)
-    arrays: dict[str, np.ndarray] = {}
-    for file, wanted in by_file.items():
-        with file.reopened() as stream:
-            arrays |= {name: _read(stream, tensors[name]) for name in wanted}
-    return arrays
-
-
-def _read(stream: Any, tensor: Tensor) -> np.ndarray:
-    type = tensor.type
-    memory = np.empty(type.nbytes + _ALIGNMENT, np.uint8)
-    raw = memory[-memory.ctypes.data % _ALIGNMENT :][: type.nbytes]
-    stream.seek(tensor.offset)
-    if stream.readinto(raw.data) != type.nbytes:
-        raise OSError(f"{tensor.file.path} was cut short while it was being read")
-    if type.bits == 6:  # The format does not say in which order these bits lie.
-        return raw
-    return (packing.unpack(raw) if type.bits == 4 else raw).view(type.dtype).reshape(type.shape)
 
 
 def type_of(name: str, array: Any, loaded_as: Type | None = None) -> Type:
@@ -206,4 +201,5 @@ def write(path: Path, tensors: Mapping[str, tuple[Type, Any]], metadata: dict[st
         stream.write(len(text).to_bytes(8, "little") + text)
         for _, (type, array) in ordered:
             raw = np.asarray(array, array.dtype.newbyteorder("<")).ravel().view(np.uint8)
-            stream.write((packing.pack(raw[0::2], raw[1::2]) if type.bits == 4 else raw).data)
+            in_nibbles = raw.size != type.nbytes
+            stream.write((packing.pack(raw[0::2], raw[1::2]) if in_nibbles else raw).data)

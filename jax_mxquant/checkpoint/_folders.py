@@ -1,12 +1,11 @@
 """Shards and indexes: which files make up a checkpoint."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
-from jax_mxquant.checkpoint import _files
+from jax_mxquant.checkpoint import _files, _gguf
 from jax_mxquant.checkpoint._files import Contents
 
 _SHARD = ".safetensors"
@@ -20,7 +19,7 @@ def scan(path: Path | list[Path]) -> list[Contents]:
         return _scan_shards(path)
     if path.is_dir():
         return _scan_folder(path)
-    return _scan_index(path) if path.suffix.lower() == ".json" else [_files.scan(path)]
+    return _scan_index(path) if path.suffix.lower() == ".json" else [_scan_file(path)]
 
 
 def other_shards(path: Path | list[Path]) -> list[Contents]:
@@ -29,18 +28,23 @@ def other_shards(path: Path | list[Path]) -> list[Contents]:
     series = set(map(_series, given)) - {None}
     folders = {file.parent for file in given if _series(file)}
     found = []
-    for file in (file for folder in folders for file in _visible(folder, _SHARD)):
+    for file in (file for folder in folders for file in _visible(folder, _SHARD, _gguf.SUFFIX)):
         if file not in given and _series(file) in series:
             with contextlib.suppress(OSError, ValueError):
-                found.append(_files.scan(file))
+                found.append(_scan_file(file))
     return found
+
+
+def _scan_file(path: Path) -> Contents:
+    return _gguf.scan(path) if path.suffix.lower() == _gguf.SUFFIX else _files.scan(path)
 
 
 def _scan_folder(folder: Path) -> list[Contents]:
     indexes, shards = _visible(folder, _SHARD + _INDEX), _visible(folder, _SHARD)
     if not indexes:
+        shards = shards or _visible(folder, _gguf.SUFFIX)
         if not shards:
-            raise FileNotFoundError(f"{folder} holds no {_SHARD} file")
+            raise FileNotFoundError(f"{folder} holds no {_SHARD} file, and no {_gguf.SUFFIX} file")
         for series in sorted(filter(None, set(map(_series, shards)))):
             _require_whole([shard for shard in shards if _series(shard) == series])
         return _scan_shards(shards)
@@ -56,10 +60,10 @@ def _scan_folder(folder: Path) -> list[Contents]:
     return contents
 
 
-def _visible(folder: Path, suffix: str) -> list[Path]:
+def _visible(folder: Path, *suffixes: str) -> list[Path]:
     # macOS leaves a "._" file beside each file that it copies.
     paths = (path for path in folder.iterdir() if not path.name.startswith("."))
-    return sorted(path for path in paths if path.name.lower().endswith(suffix))
+    return sorted(path for path in paths if path.name.lower().endswith(suffixes))
 
 
 def _series(shard: Path) -> tuple[str, str] | None:
@@ -87,7 +91,7 @@ def _require_whole(series: list[Path]) -> None:
 
 
 def _scan_shards(shards: Iterable[Path]) -> list[Contents]:
-    contents = list(map(_files.scan, shards))
+    contents = list(map(_scan_file, shards))
     places: dict[str, Path] = {}
     for name, tensor in (item for each in contents for item in each.tensors.items()):
         if name in places:
@@ -99,12 +103,7 @@ def _scan_shards(shards: Iterable[Path]) -> list[Contents]:
 
 
 def _scan_index(index: Path) -> list[Contents]:
-    _files.require_content(index)
-    try:
-        content = json.loads(index.read_bytes(), object_pairs_hook=_files.without_duplicates)
-    except ValueError as error:
-        raise ValueError(f"{index} is not a valid index: {error}") from error
-    places = content.get("weight_map") if isinstance(content, dict) else None
+    places = _files.read_json(index, "index").get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
         raise ValueError(f"{index} is not a valid index: it needs a weight_map from names to files")
     for file in places.values():

@@ -10,6 +10,18 @@ import numpy as np
 from jax_mxquant.checkpoint._conventions import CONVENTIONS, Convention
 from jax_mxquant.checkpoint._files import Type
 
+_ROWS = {row.key: row for row in CONVENTIONS}
+
+
+class _Values(tuple[Any, ...]):
+    """Static data that is no part of the structure: `inspect`, which reads none, gives the same."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple)
+
+    def __hash__(self) -> int:
+        return 0
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class Checkpoint(dict[str, Any]):
@@ -20,26 +32,29 @@ class Checkpoint(dict[str, Any]):
         self.metadata: dict[str, str] = {}
         # For each stored tensor that `save` would not write so by itself: its dtype and shape.
         self._types: dict[str, tuple[str, tuple[int, ...]]] = {}
-        # For each MX array: the ends of the names of its two tensors.
-        self._suffixes: dict[str, tuple[str, str]] = {}
+        # For each MX array: the key of its convention.
+        self._conventions: dict[str, str] = {}
+        # The bits of tensor scales that were stored as divisors. Inverting twice would change them.
+        self._divisors: dict[str, tuple[int, ...]] = {}
 
-    def remember(self, name: str, stored: Type | Convention) -> None:
+    def remember(self, name: str, stored: Type | Convention | np.ndarray) -> None:
         if isinstance(stored, Type):
             self._types[name] = stored.dtype.name, stored.shape
+        elif isinstance(stored, Convention):
+            self._conventions[name] = stored.key
         else:
-            self._suffixes[name] = stored.elements, stored.scales
+            self._divisors[name] = tuple(stored.ravel().view(np.uint32).tolist())
 
     def stored_type(self, name: str) -> Type | None:
         dtype, shape = self._types.get(name, (None, ()))
         return Type(np.dtype(dtype), shape) if dtype else None
 
     def convention(self, name: str) -> Convention | None:
-        """The one in which the MX array `name` was stored, if that still has its format."""
-        for each in CONVENTIONS:
-            same_names = self._suffixes.get(name) == (each.elements, each.scales)
-            if same_names and each.format.name == self[name].format:
-                return each
-        return None
+        """The one in which the MX array `name` was stored."""
+        return _ROWS.get(self._conventions.get(name, ""))
+
+    def divisors(self, name: str) -> np.ndarray:
+        return np.array(self._divisors.get(name, ()), np.uint32).view(np.float32)
 
     def copy(self) -> "Checkpoint":
         return self | {}
@@ -59,7 +74,10 @@ class Checkpoint(dict[str, Any]):
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         names = tuple(sorted(self))
-        memory = tuple((name, tuple(sorted(each.items()))) for name, each in vars(self).items())
+        memory = tuple(
+            (name, (_Values if name == "_divisors" else tuple)(sorted(each.items())))
+            for name, each in vars(self).items()
+        )
         return [(jax.tree_util.DictKey(name), self[name]) for name in names], (names, memory)
 
     @classmethod

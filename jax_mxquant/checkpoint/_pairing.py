@@ -1,22 +1,28 @@
 """Decides from headers which tensors are MX arrays: those of which all is understood."""
 
 import bisect
+import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from jax_mxquant._spec.schemes import Shape
 from jax_mxquant.checkpoint._conventions import (
     CONVENTIONS,
-    SCALE_DTYPES,
+    LAYOUTS,
     Convention,
+    Evidence,
     is_layer_weight,
 )
+from jax_mxquant.checkpoint._descriptions import Configs, Description, Marks
 from jax_mxquant.checkpoint._files import Type
 from jax_mxquant.checkpoint._notes import Note
 
 # What a layer may hold beside its weight without changing the weight's values.
 _HARMLESS = re.compile(
-    r"(weight[._])?bias|(input|output|[qkv])_(global_)?(scale|zero_point)"
+    r"(weight[._])?bias|(input|output|[qkv])_(global_)?(scale|zero_point)|weight_act_per_tensor_scale"
     r"|(?!weight[._]).+\.(weight|bias)"  # of a layer inside it
 )
 # Format version 1 saved gpt-oss arrays beside tensors of any name, with just this metadata.
@@ -27,64 +33,94 @@ _QUANTIZING_WORDS = re.compile(
 )
 
 
-class Pair(NamedTuple):
-    """The two tensors that load as the array `name`."""
+class Weight(NamedTuple):
+    """The tensors that load as the MX array `name`."""
 
     name: str
     convention: Convention
+    shape: Shape | None  # None if they do not fit each other
+    mark: Description = Description()
 
     @property
-    def parts(self) -> tuple[str, str]:
-        return self.name + self.convention.elements, self.name + self.convention.scales
+    def parts(self) -> list[str]:
+        return self.convention.parts(self.name)
 
 
-def candidates(types: Mapping[str, Type]) -> Iterator[Pair]:
-    """The tensors that have the names and dtypes of a convention."""
-    for stored, type in types.items():
-        for convention in CONVENTIONS:
-            pair = Pair(stored.removesuffix(convention.elements), convention)
-            scales = types.get(pair.parts[1])
-            if (
-                stored.endswith(convention.elements)
-                and convention.takes_name(pair.name)
-                and type.dtype == convention.format.element.storage
-                and scales is not None
-                and scales.dtype in SCALE_DTYPES
-            ):
-                yield pair
+class Headers(NamedTuple):
+    """All that is known of a checkpoint without reading its weights."""
 
+    types: Mapping[str, Type]
+    metadata: Sequence[Mapping[str, str]]  # of each shard, without our own entry
+    notes: Mapping[str, Note]
+    marks: Marks
+    configs: Configs
 
-def unknowns(
-    types: Mapping[str, Type], metadata: Iterable[Mapping[str, str]]
-) -> dict[Pair, list[str]]:
-    """For each candidate, the tensors and metadata keys that might change what its bytes mean."""
-    pairs, metadata = list(candidates(types)), list(metadata)
-    paired = {part for pair in pairs for part in pair.parts}
-    others = sorted(types.keys() - paired)
-    mentions = _mentions(metadata)
-    version_1 = all(each == _VERSION_1_METADATA for each in metadata)
-    found = {}
-    for pair in pairs:
-        lenient = version_1 and pair.convention == CONVENTIONS[0]
-        neighbours = [
-            name
-            for name, rest in _neighbours(pair.name, others)
-            if not lenient or _QUANTIZING_WORDS.search(rest)
+    def understood(self) -> list[Weight]:
+        weights = list(filter(None, map(self.candidate, self.types)))
+        return [
+            weight
+            for weight, names in zip(weights, self.unknowns(weights), strict=True)
+            if set(names) <= set(self.notes.get(weight.name, Note()).beside)
         ]
-        subjects = (None, pair.name, pair.name.removesuffix(".weight"), *pair.parts)
-        keys = {key for subject in subjects for key in mentions.get(subject, ())}
-        found[pair] = neighbours + sorted(keys)
-    return found
+
+    def candidate(self, elements: str) -> Weight | None:
+        """The weight whose elements these are, going by names, dtypes and shapes."""
+        misfit = None
+        for row in _rows_for(self.types[elements].dtype):
+            name = row.array_name(elements)
+            weight = None if name is None else self._read_as(row, name)
+            if weight and weight.shape is not None:
+                return weight
+            # Under these names, scales that do not fit are damage, and not another scheme.
+            if row.writer in LAYOUTS and not row.format.has_tensor_scale:
+                misfit = misfit or weight
+        return misfit
+
+    def _read_as(self, row: Convention, name: str) -> Weight | None:
+        """None if the tensors' names, their dtypes or their description speak against it."""
+        parts = row.parts(name)
+        if not all(part in self.types for part in parts):
+            return None
+        types = [self.types[part] for part in parts]
+        if (row.scales and types[1].dtype not in row.scale_dtypes) or (
+            row.tensor_scale and types[-1].dtype != np.float32
+        ):
+            return None
+        description = self._describe(row, name)
+        convention = description.applied_to(row)
+        if convention is None or not set(description.parts) <= set(parts):
+            return None
+        return Weight(name, convention, convention.shape(*types), description)
+
+    def _describe(self, row: Convention, name: str) -> Description:
+        note = self.notes.get(name, Note())
+        if row.evidence is Evidence.MARK:
+            mark = self.marks.describe(name)
+            return Description() if mark.source in note.beside else mark
+        if note.format:
+            return Description(note.format, note.block_size)
+        return Description() if row.evidence is Evidence.TENSORS else self.configs.describe(name)
+
+    def unknowns(self, weights: Sequence[Weight]) -> Iterator[list[str]]:
+        """For each, the tensors and metadata keys that might change what its bytes mean."""
+        others = sorted(self.types.keys() - {part for each in weights for part in each.parts})
+        mentions = _mentions(self.metadata)
+        version_1 = all(each == _VERSION_1_METADATA for each in self.metadata)
+        for weight in weights:
+            lenient = version_1 and weight.convention.elements == "{}_blocks"
+            neighbours = [
+                name
+                for name, rest in _neighbours(weight.name, others)
+                if name != weight.mark.source and (not lenient or _QUANTIZING_WORDS.search(rest))
+            ]
+            subjects = (None, weight.name, weight.name.removesuffix(".weight"), *weight.parts)
+            keys = {key for subject in subjects for key in mentions.get(subject, ())}
+            yield neighbours + ([] if weight.mark.writer else sorted(keys))
 
 
-def understood(
-    types: Mapping[str, Type], metadata: Iterable[Mapping[str, str]], notes: Mapping[str, Note]
-) -> list[Pair]:
-    return [
-        pair
-        for pair, names in unknowns(types, metadata).items()
-        if set(names) <= set(notes.get(pair.name, Note()).beside)
-    ]
+@functools.cache
+def _rows_for(dtype: np.dtype) -> list[Convention]:
+    return [row for row in CONVENTIONS if dtype in row.element_dtypes]
 
 
 def _neighbours(name: str, others: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -105,7 +141,7 @@ def _neighbours(name: str, others: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield prefix + rest, rest
 
 
-def _mentions(metadata: Iterable[Mapping[str, str]]) -> dict[str | None, set[str]]:
+def _mentions(metadata: Sequence[Mapping[str, str]]) -> dict[str | None, set[str]]:
     """The keys of the entries that speak of each name, and under None, of all weights."""
     found: dict[str | None, set[str]] = {}
     for key, value in (item for each in metadata for item in each.items()):

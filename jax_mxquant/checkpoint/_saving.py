@@ -1,20 +1,28 @@
 """`save`: checks that everything will load back as it is, and then writes it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_mxquant._arrays import arguments, array
+from jax_mxquant._arrays import arguments
 from jax_mxquant._arrays.array import MXArray
-from jax_mxquant.checkpoint import _conventions, _files, _folders, _notes, _pairing
-from jax_mxquant.checkpoint._conventions import Convention
+from jax_mxquant.checkpoint import (
+    _conventions,
+    _files,
+    _folders,
+    _gguf,
+    _notes,
+    _splitting,
+    _tensor_scales,
+)
+from jax_mxquant.checkpoint._descriptions import Configs, Marks
 from jax_mxquant.checkpoint._files import Type
 from jax_mxquant.checkpoint._loaded import Checkpoint
 from jax_mxquant.checkpoint._loading import PathLike, Value
-from jax_mxquant.checkpoint._pairing import Pair
+from jax_mxquant.checkpoint._pairing import Headers, Weight
 
 _FORMAT_ENTRY = {"format": "pt"}  # transformers asks for it
 
@@ -30,16 +38,18 @@ def save(
 
     Args:
       path: the file to write or replace.
-      tensors: arrays by name. An `MXArray` must be in whole blocks of 32 along its last axis.
-      layout: "gpt-oss" for E2M1 arrays, or "compressed-tensors" for E2M1 and E4M3FN matrices
-        named LAYER.weight. With None, what `load` returned is stored as it was, other matrices
-        named LAYER.weight as compressed-tensors, and the rest as gpt-oss.
+      tensors: arrays by name. A new `MXArray` must be in whole blocks along its last axis.
+      layout: "gpt-oss" for E2M1 arrays, or "compressed-tensors" for E2M1, E2M3, E4M3FN and NVFP4
+        matrices named LAYER.weight. With None, what `load` returned is stored as it was, other
+        matrices named LAYER.weight as compressed-tensors, and the rest as gpt-oss.
       metadata: text by name. The default is that of what `load` returned.
     """
     path = Path(path)
     arguments.one_of("layout", layout, (None, *_conventions.LAYOUTS))
-    if path.is_dir() or path.suffix.lower() == ".json":
-        raise ValueError(f"path must name a safetensors file, not a folder or an index; got {path}")
+    if path.is_dir() or path.suffix.lower() in (".json", _gguf.SUFFIX):
+        raise ValueError(
+            f"path must name a safetensors file, not a folder, an index or GGUF; got {path}"
+        )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path} cannot be written: there is no folder {path.parent}")
     if not isinstance(tensors, Mapping):
@@ -50,35 +60,75 @@ def save(
         metadata = _FORMAT_ENTRY | _as_metadata({} if metadata is None else metadata)
     tensors = tensors if isinstance(tensors, Checkpoint) else Checkpoint(tensors)
 
-    stored: dict[str, tuple[Type, Any]] = {}
-    pairs = []
     for name, tensor in tensors.items():
         _check(name, tensor)
+
+    def marker(name: str) -> bytes | None:
+        tensor = tensors.get(name)
+        is_marker = isinstance(tensor, jax.Array | np.ndarray) and tensor.dtype == np.uint8
+        return np.asarray(tensor).tobytes() if is_marker else None
+
+    # `load` will look at the other shards of the file too.
+    shards = _folders.other_shards(path)
+    all_metadata = [metadata, *(_as_metadata(shard.metadata) for shard in shards)]
+    marks = Marks(all_metadata, marker, {})
+    stored: dict[str, tuple[Type, Any]] = {}
+    weights = []
+    for name, tensor in tensors.items():
         if isinstance(tensor, MXArray):
-            remembered = tensors.convention(name) if layout is None else None
-            pairs.append(Pair(name, _convention(name, tensor, layout, remembered)))
-            parts = _split(pairs[-1], tensor, tensors)
+            weights.append(_splitting.choose(name, tensors, layout, marks))
+            parts = _splitting.split(weights[-1], tensors)
         else:
             parts = {name: (_files.type_of(name, tensor, tensors.stored_type(name)), tensor)}
         for part in parts.keys() & stored.keys():
             raise ValueError(f"tensor {name!r}: duplicate name {part!r} in the file")
         stored |= parts
 
-    # `load` will look at the other shards of the file too.
-    shards = _folders.other_shards(path)
     types = {name: each.type for shard in shards for name, each in shard.tensors.items()}
     types |= {name: type for name, (type, _) in stored.items()}
-    theirs = [_as_metadata(shard.metadata) for shard in shards]
-    unknowns = _pairing.unknowns(types, [metadata, *theirs])
-    for pair in unknowns.keys() - set(pairs):
-        is_ours = stored.keys() >= set(pair.parts)
-        if is_ours and (not unknowns[pair] or isinstance(tensors.get(pair.name), MXArray)):
-            raise ValueError(
-                f"tensor {pair.parts[0]!r} would not load back as it is: with {pair.parts[1]!r} "
-                "beside it, it reads as part of an MX array. Rename it, or pass an MXArray"
-            )
-    known = {p.name: _notes.Note(tensors[p.name].dtype.name, tuple(unknowns[p])) for p in pairs}
-    _files.write(path, stored, metadata | _notes.encode(known))
+    headers = Headers(types, all_metadata, {}, marks, Configs(path.parent))
+    notes = {
+        weight.name: _note(weight, tensors[weight.name], unknowns, headers, stored)
+        for weight, unknowns in zip(weights, headers.unknowns(weights), strict=True)
+    }
+    _require_loading_back(headers._replace(notes=notes), weights, stored.keys())
+    _files.write(path, stored, metadata | _notes.encode(notes))
+
+
+def _note(
+    weight: Weight, q: MXArray, unknowns: list[str], headers: Headers, stored: Mapping[str, Any]
+) -> _notes.Note:
+    convention = weight.convention
+    note = _notes.Note(None if q.dtype == weight.mark.dtype else q.dtype.name, tuple(unknowns))
+    # The file must load both where it is written, and with no config beside it.
+    for place in (headers, headers._replace(configs=Configs(None))):
+        found = place.candidate(weight.parts[0])
+        if not found or (found.convention.key, found.convention.blocks) != (
+            convention.key,
+            convention.blocks,
+        ):
+            note = note._replace(format=q.format, block_size=q.block_size)
+    if convention.divides:
+        scales = _splitting.tensor_scales(weight.name, q)
+        divisors = stored[weight.parts[-1]][1]
+        if (_tensor_scales.inverse(divisors) != scales).any():
+            note = note._replace(tensor_scale=tuple(scales[: len(divisors)].tolist()))
+    return note
+
+
+def _require_loading_back(headers: Headers, weights: list[Weight], stored: Set[str]) -> None:
+    ours = {tuple(weight.parts) for weight in weights}
+    found = {tuple(each.parts) for each in headers.understood() if stored >= set(each.parts)}
+    for first, *others in sorted(found - ours):
+        raise ValueError(
+            f"tensor {first!r} would not load back as it is: with {others[0]!r} beside it, it "
+            "reads as part of an MX array. Rename it, or pass an MXArray"
+        )
+    for first, *_ in sorted(ours - found):
+        raise ValueError(
+            f"tensor {first!r} would not load back as it is: the tensors beside it look like its "
+            "scales. Rename those"
+        )
 
 
 def _as_metadata(metadata: Any) -> dict[str, str]:
@@ -101,33 +151,3 @@ def _check(name: Any, tensor: Any) -> None:
             f"tensor {name!r} must be an MXArray, or a JAX or NumPy array; got "
             f"{type(tensor).__name__}"
         )
-
-
-def _convention(
-    name: str, q: MXArray, layout: str | None, remembered: Convention | None
-) -> Convention:
-    is_linear = _conventions.is_layer_weight(name) and q.ndim == 2
-    if layout is None:
-        layout = "compressed-tensors" if is_linear else "gpt-oss"
-    choices = [each for each in _conventions.CONVENTIONS if each.layout == layout]
-    convention = remembered or next((c for c in choices if c.format.name == q.format), None)
-    if convention is None:
-        allowed = " or ".join(sorted({each.format.name for each in choices}))
-    elif (q.axis, q.block_size) != (-1, _conventions.BLOCKS.size) or q.shape[-1] % q.block_size:
-        allowed = "whole blocks of 32 along the last axis"
-    elif convention.linear_only and not is_linear and not remembered:
-        allowed = "matrices named LAYER.weight"
-    else:
-        return convention
-    raise ValueError(f"tensor {name!r}: the {layout} layout holds only {allowed}; got {q!r}")
-
-
-def _split(pair: Pair, q: MXArray, origin: Checkpoint) -> dict[str, tuple[Type, Any]]:
-    (data, scale, _), _ = array.parts(q)
-    elements, scales = pair.parts
-    loaded_as = origin.stored_type(scales)
-    scale_dtype = loaded_as.dtype if loaded_as and loaded_as.bits == 8 else scale.dtype
-    return {
-        elements: (Type(data.dtype, pair.convention.elements_shape(scale.shape)), data),
-        scales: (Type(scale_dtype, scale.shape), scale),
-    }

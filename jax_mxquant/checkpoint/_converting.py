@@ -1,0 +1,217 @@
+"""`convert`: a Hugging Face model folder to one in compressed-tensors, a shard at a time."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_mxquant._arrays import arguments, quantization
+from jax_mxquant._arrays.array import MXArray
+from jax_mxquant._spec.formats import Format, FormatLike, as_format
+from jax_mxquant._spec.schemes import Shape
+from jax_mxquant.checkpoint import (
+    _config,
+    _conventions,
+    _drafts,
+    _files,
+    _layers,
+    _sources,
+    _terminal,
+)
+from jax_mxquant.checkpoint._layers import Choice, Select
+from jax_mxquant.checkpoint._loaded import Checkpoint
+from jax_mxquant.checkpoint._loading import PathLike, require_function
+from jax_mxquant.checkpoint._reading import Reader
+from jax_mxquant.checkpoint._saving import save
+from jax_mxquant.checkpoint._sources import Source
+
+_SHARD_BYTES = 2**28
+
+_Group = tuple[str, ...]  # matrices that are quantized as one, or any one tensor
+
+
+def convert(
+    source: PathLike,
+    target: PathLike,
+    format: FormatLike = "mxfp4",
+    *,
+    select: Select | None = None,
+    scale_rule: str | None = None,
+    weights: Mapping[str, MXArray] | None = None,
+) -> None:
+    """Quantizes a model's linear layers, and prints which matrices it left, and why.
+
+    Args:
+      source: a Hugging Face model folder, with `config.json` and safetensors files.
+      target: the folder to make. It appears only once it is whole.
+      format: "mxfp4", "mxfp8" or "nvfp4".
+      select: gets the name of each weight that may be a linear layer's, and says whether to
+        quantize it. In a model of an unknown type, it also vouches that it is one.
+      scale_rule: as for `quantize`. The default is "even" for MXFP4 and "rceil" for MXFP8.
+      weights: ready-made arrays by name, such as GPTQ's, to use in place of rounding.
+    """
+    require_function("select", select, "a tensor's name")
+    known = as_target_format(format)
+    run(Path(source), Path(target), known, select, lambda _: False, scale_rule, weights)
+
+
+def as_target_format(format: FormatLike) -> Format:
+    known = as_format(format)
+    if known not in _config.FORMAT_NAMES:
+        raise ValueError(f"format must be one of 'mxfp4', 'mxfp8', 'nvfp4'; got {format!r}")
+    return known
+
+
+def run(
+    folder: Path,
+    target: Path,
+    format: Format,
+    select: Select | None,
+    skip: Select,
+    scale_rule: str | None = None,
+    weights: Mapping[str, MXArray] | None = None,
+) -> None:
+    """Unlike `select`, `skip` vouches for nothing."""
+    scale_rule = arguments.as_weight_scale_rule(scale_rule, format)
+    source = Source.of(folder)
+    if folder.resolve() in (target.resolve(), *target.resolve().parents):
+        raise ValueError(f"target must lie outside the source {folder}; got {target}")
+    choice = source.choose(format, select, skip)
+    ready = _checked({} if weights is None else weights, source, choice, format)
+    job = _Job(source, format, scale_rule, set(choice.chosen), ready)
+    shards = job.shards()
+    config = _config.converted(source.config, choice, format)
+    copied, omitted = source.other_files()
+    before = sum(type.nbytes for type in source.types.values())
+
+    with _drafts.new_folder(target) as draft, _terminal.progress(before) as bar:
+        for file in copied:
+            (draft / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / file, draft / file)
+        # Until all are there, no file has a name that a loader looks for.
+        paths = [draft / f"{number}.shard" for number in range(len(shards))]
+        for path, groups in zip(paths, shards, strict=True):
+            job.write(path, groups, bar.update)
+        after = _finish(paths, config)
+
+    print(
+        f"{_terminal.printable(target)}: {len(choice.chosen)} matrices in "
+        f"{_config.FORMAT_NAMES[format]}, {_terminal.size(before)} to {_terminal.size(after)}"
+    )
+    reasons = choice.left | dict.fromkeys(
+        map(str, omitted), "other copies of the weights, not copied"
+    )
+    if reasons:
+        print("Left as they are:", *_terminal.by_reason(reasons), sep="\n")
+
+
+def _checked(weights: Any, source: Source, choice: Choice, format: Format) -> dict[str, MXArray]:
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must map names to MXArrays; got {type(weights).__name__}")
+    chosen = set(choice.chosen)
+    for name, q in weights.items():
+        if not isinstance(q, MXArray):
+            raise TypeError(
+                f"weights must map names to MXArrays; got {type(q).__name__} for {name!r}"
+            )
+        if name not in chosen:
+            why = (
+                f"it is among the {choice.left[name]}" if name in choice.left else "no such matrix"
+            )
+            raise ValueError(
+                f"weights may hold only matrices that are converted, such as "
+                f"{choice.chosen[0]!r}; got {name!r} ({why})"
+            )
+        shape = source.types[name].shape
+        if (q.format, q.shape, q.axis, q.block_size) != (format.name, shape, -1, format.block_size):
+            raise ValueError(
+                f"weights[{name!r}] must be {format} of shape {shape}, in blocks of "
+                f"{format.block_size} along the last axis; got {q!r}"
+            )
+    return dict(weights)
+
+
+class _Job(NamedTuple):
+    source: Source
+    format: Format
+    scale_rule: str | None
+    chosen: set[str]
+    ready: dict[str, MXArray]
+
+    def shards(self) -> list[list[_Group]]:
+        """Each comes from one file of the source, and holds layers whole."""
+        types, tensors = self.source.types, self.source.catalog.tensors
+        rounded = [name for name in types if name in self.chosen and name not in self.ready]
+        group_of = {name: g for g in _layers.fused(rounded, types, self.format) for name in g}
+        units: dict[str, dict[_Group, None]] = {}
+        for name in types:
+            weight = f"{_layers.layer(name)}.weight"
+            unit = group_of[weight][0] if weight in group_of else weight
+            units.setdefault(unit, {})[group_of.get(name, (name,))] = None
+        shards: list[list[_Group]] = []
+        filled, current = 0, None
+        for groups in map(list, units.values()):
+            nbytes = sum(self._output_bytes(name) for group in groups for name in group)
+            file = tensors[groups[0][0]].file
+            if file != current or filled + nbytes > _SHARD_BYTES:
+                shards.append([])
+                filled, current = 0, file
+            shards[-1] += groups
+            filled += nbytes
+        return shards
+
+    def _output_bytes(self, name: str) -> int:
+        type = self.source.types[name]
+        return stored_bytes(type.shape, self.format) if name in self.chosen else type.nbytes
+
+    def write(self, path: Path, groups: list[_Group], advance: Callable[[int], Any]) -> None:
+        tensors = Checkpoint()
+        with Reader(self.source.catalog.tensors) as reader:
+            for group in groups:
+                if group[0] in self.ready:
+                    tensors[group[0]] = self.ready[group[0]]
+                elif group[0] in self.chosen:
+                    tensors.update(self._quantized(reader, group))
+                else:
+                    tensors[group[0]] = reader.tensor(group[0])
+                advance(sum(self.source.types[name].nbytes for name in group))
+        save(path, tensors, metadata=self.source.catalog.metadata | {"format": "pt"})
+
+    def _quantized(self, reader: Reader, group: _Group) -> Iterator[tuple[str, MXArray]]:
+        x, rows = reader.joined(group)
+        q = quantization.quantize(jax.device_put(x), self.format.name, scale_rule=self.scale_rule)
+        for name, span in zip(group, rows, strict=True):
+            part = jax.tree.map(lambda leaf, span=span: np.asarray(leaf)[span], q)
+            if _has_nan(part):
+                raise ValueError(f"{self.source.folder}: {name!r} holds NaN or infinity")
+            yield name, part
+
+
+def _has_nan(q: MXArray) -> bool:
+    """Its block's scale says so. Bytes are compared, since NumPy is slow on these dtypes."""
+    nan = np.array(np.nan, q.scale.dtype).view(np.uint8)
+    return bool((q.scale.view(np.uint8) == nan).any())
+
+
+def stored_bytes(shape: Shape, format: Format) -> int:
+    return sum(type.nbytes for type in _conventions.compressed_tensors(format).types(shape))
+
+
+def _finish(drafts: list[Path], config: dict[str, Any]) -> int:
+    """Names the shards, and writes their index and the config. Returns the tensors' size."""
+    places, total = {}, 0
+    for number, draft in enumerate(drafts, 1):
+        name = f"model-{number:05}-of-{len(drafts):05}.safetensors"
+        path = draft.rename(draft.with_name(name if len(drafts) > 1 else _sources.WEIGHTS))
+        for stored, tensor in _files.scan(path).tensors.items():
+            places[stored] = path.name
+            total += tensor.type.nbytes
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
+    for name, content in ((_sources.INDEX, index), (_sources.CONFIG, config)):
+        with _drafts.replacing(drafts[0].with_name(name)) as stream:
+            stream.write(json.dumps(content, indent=2).encode() + b"\n")
+    return total
