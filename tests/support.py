@@ -4,8 +4,10 @@ import contextlib
 import importlib
 import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -109,6 +111,26 @@ def python(*arguments, env=None, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=240, **options
+    )
+
+
+def in_two_processes(program, *arguments):
+    """Runs a file twice at once, with the arguments of `join_processes` before the given ones."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def launch(rank):
+        return python(program, address, rank, *arguments, env={"JAX_PLATFORMS": "cpu"})
+
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(launch, range(2)):
+            assert result.returncode == 0, result.stderr
+
+
+def join_processes(address, rank):
+    jax.distributed.initialize(
+        address, 2, int(rank), coordinator_bind_address=address, initialization_timeout=120
     )
 
 

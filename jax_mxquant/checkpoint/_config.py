@@ -36,10 +36,13 @@ def _quantization_config(choice: Choice, format: Format) -> dict[str, Any]:
     The target "Linear" would take in layers that the files lack, such as a new or a tied head.
     """
     chosen = [layer(name) for name in choice.chosen]
-    groups = [_group(sorted({_target(name) for name in chosen}), format)]
+    targets = sorted(set(map(_target, chosen)))
+    groups = [_group(targets, format)]
     if format.packed and any(map(is_expert, choice.left)):
-        # transformers drops dense experts if it expects packed ones. With FP8 it passes them on.
-        groups.insert(0, _group(["re:(?!)experts"], E4M3FN))
+        # transformers unpacks experts by the first group whose targets spell that word, and only
+        # under FP8 does it take dense ones. So such a group comes first, and matches no layer.
+        others = [target.replace("experts", "expert[s]") for target in targets]
+        groups = [_group(["re:(?!)experts"], E4M3FN), _group(others, format)]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -83,7 +86,7 @@ def _target(name: str) -> str:
 
 def _ignore(left: Iterable[str], chosen: list[str]) -> list[str]:
     """Each by its name. Those that a target takes in also by an ending that tells them apart."""
-    targets = set(map(_target, chosen))
+    targets = re.compile("|".join({_target(name).removeprefix("re:") for name in chosen}))
     taken = {ending for name in chosen for ending in _endings(name)}
     entries = ["lm_head"]
     for name in filter(None, left):
@@ -91,6 +94,6 @@ def _ignore(left: Iterable[str], chosen: list[str]) -> list[str]:
             entries.append(_target(name))
             continue
         entries.append(name)
-        if _target(name) in targets:
+        if targets.match(name):
             entries += [_pattern(each) for each in _endings(name) if each not in taken][:1]
     return list(dict.fromkeys(entries))

@@ -192,9 +192,5 @@ CONVENTIONS = (
 LAYOUTS = (_GPT_OSS.writer, _COMPRESSED.writer)
 
 
-def compressed_tensors(format: Format) -> Convention:
-    return next(row for row in CONVENTIONS if (row.writer, row.format) == (LAYOUTS[1], format))
-
-
 def is_layer_weight(name: str) -> bool:
     return name.rpartition(".")[2] == "weight"

@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_mxquant import _terminal
 from jax_mxquant._arrays import arguments, quantization
 from jax_mxquant._arrays.array import MXArray
 from jax_mxquant._spec.formats import Format, FormatLike, as_format
-from jax_mxquant._spec.schemes import Shape
 from jax_mxquant.checkpoint import (
     _config,
-    _conventions,
     _drafts,
     _files,
     _layers,
     _sources,
-    _terminal,
 )
 from jax_mxquant.checkpoint._layers import Choice, Select
 from jax_mxquant.checkpoint._loaded import Checkpoint
@@ -56,7 +54,7 @@ def convert(
     """
     require_function("select", select, "a tensor's name")
     known = as_target_format(format)
-    run(Path(source), Path(target), known, select, lambda _: False, scale_rule, weights)
+    run(Source.of(Path(source)), Path(target), known, select, None, scale_rule, weights)
 
 
 def as_target_format(format: FormatLike) -> Format:
@@ -67,17 +65,17 @@ def as_target_format(format: FormatLike) -> Format:
 
 
 def run(
-    folder: Path,
+    source: Source,
     target: Path,
     format: Format,
     select: Select | None,
-    skip: Select,
+    skip: Select | None,
     scale_rule: str | None = None,
     weights: Mapping[str, MXArray] | None = None,
 ) -> None:
     """Unlike `select`, `skip` vouches for nothing."""
     scale_rule = arguments.as_weight_scale_rule(scale_rule, format)
-    source = Source.of(folder)
+    folder = source.folder
     if folder.resolve() in (target.resolve(), *target.resolve().parents):
         raise ValueError(f"target must lie outside the source {folder}; got {target}")
     choice = source.choose(format, select, skip)
@@ -166,7 +164,7 @@ class _Job(NamedTuple):
 
     def _output_bytes(self, name: str) -> int:
         type = self.source.types[name]
-        return stored_bytes(type.shape, self.format) if name in self.chosen else type.nbytes
+        return _layers.nbytes(type.shape, self.format) if name in self.chosen else type.nbytes
 
     def write(self, path: Path, groups: list[_Group], advance: Callable[[int], Any]) -> None:
         tensors = Checkpoint()
@@ -195,10 +193,6 @@ def _has_nan(q: MXArray) -> bool:
     """Its block's scale says so. Bytes are compared, since NumPy is slow on these dtypes."""
     nan = np.array(np.nan, q.scale.dtype).view(np.uint8)
     return bool((q.scale.view(np.uint8) == nan).any())
-
-
-def stored_bytes(shape: Shape, format: Format) -> int:
-    return sum(type.nbytes for type in _conventions.compressed_tensors(format).types(shape))
 
 
 def _finish(drafts: list[Path], config: dict[str, Any]) -> int:

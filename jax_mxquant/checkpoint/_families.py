@@ -7,15 +7,16 @@ MODEL_TYPES = frozenset(["llama"])
 
 # The rest is matched against the names of layers.
 LINEAR = re.compile(
-    r".*\.\d+\.(.*\.)?(\w*proj\w*|dense\w*|fc\w*|w[123]|wi(_[01])?|w[qkvo]|[qkvo](_lin)?|out_lin|lin[12]"
-    r"|query|key|value|query_key_value|qkv|Wqkv|Wi|Wo|c_fc\w*|c_attn|ffn|ffn_output|linear\w*)"
+    r".*\.\d+\.(.*\.)?(\w*(proj|dense|linear)\w*|(c_)?fc\w*|lin[12]|ffn(_output)?|w[123]|wi_[01]"
+    r"|(query|key|value)(_global)?|query_key_value|c_attn|[wW]?(qkv|[qkvio])|([qkv]|out)_lin)"
 )
-EMBEDDING = re.compile(r"(.*\.)?(\w*(embed|_emb\b|relative_attention_bias)\w*|wte|wpe|shared)")
+EMBEDDING = re.compile(r"(.*\.)?(\w*(embe?d|_emb\b|relative_attention_bias)\w*|wte|wpe|shared)")
 HEAD = re.compile(
-    r"(.*\.)?(\w*head|cls|classifier|score|pooler|embed_out|vocab_\w+|qa_outputs)(\..*)?"
+    r"output|(.*\.)?(\w*(head|predictions)|cls|classifier|score|pooler|embed_out|vocab_\w+)(\..*)?"
 )
-ROUTER = re.compile(r"(.*\.)?(gate|router|shared_expert_gate)(\..*)?")
+ROUTER = re.compile(r"(.*\.)?(gate|router|shared_expert_gate|ffn_gate_inp)(\..*)?")
 TOWER = re.compile(r"(.*\.)?(\w*(vision|visual|audio)\w*|multi_modal_projector|connector)\..*")
+ENCODER = re.compile(r"(.*\.)?encoder\..*")
 EXPERT = re.compile(r".*\.experts\.\d+\.\w+")
 # These hold a transposed weight in a module of their own.
 REFUSED: dict[str, str] = {}

@@ -1,9 +1,11 @@
 """Which matrices of a model `convert` quantizes, and why it leaves the others."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jax_mxquant._spec.formats import E2M1, FLOAT_DTYPES, Format
+from jax_mxquant._spec.schemes import Shape
 from jax_mxquant.checkpoint import _families
 from jax_mxquant.checkpoint._conventions import is_layer_weight
 from jax_mxquant.checkpoint._files import Type
@@ -31,13 +33,34 @@ def is_expert(name: str) -> bool:
     return bool(_families.EXPERT.fullmatch(layer(name)))
 
 
-def obstacle(type: Type, format: Format) -> str | None:
-    """What keeps any tensor from being stored in the format."""
+def nbytes(shape: Shape, format: Format) -> int:
+    """The size of a converted weight in its file."""
+    count = math.prod(shape)
+    tensor_scales = 4 * math.prod(shape[:-2]) * format.has_tensor_scale
+    return count * format.element.bits // 8 + count // format.block_size + tensor_scales
+
+
+def _obstacle(name: str, type: Type, format: Format) -> str | None:
+    """What keeps a tensor from being converted in any model."""
+    for pattern, kind in _NOT_LINEAR.items():
+        if pattern.fullmatch(layer(name)):
+            return kind
     if type.dtype not in FLOAT_DTYPES:
         return f"{type.dtype} values"
-    if type.shape[-1] % format.block_size or 0 in type.shape:
+    if len(type.shape) == 2 and (type.shape[-1] % format.block_size or 0 in type.shape):
         return f"rows that do not divide into blocks of {format.block_size}"
     return None
+
+
+def _choice(reasons: dict[str, str | None]) -> Choice:
+    left = {name: reason for name, reason in reasons.items() if reason}
+    return Choice([name for name in reasons if name not in left], left)
+
+
+def estimate(types: Mapping[str, Type], format: Format) -> Choice:
+    """For matrices and stacks of which nothing is known but their names."""
+    rows = {name: type._replace(shape=type.shape[-2:]) for name, type in types.items()}
+    return _choice({name: _obstacle(name, type, format) for name, type in rows.items()})
 
 
 def choose(
@@ -45,29 +68,31 @@ def choose(
     format: Format,
     config: Mapping[str, Any],
     select: Select | None,
-    skip: Select,
+    skip: Select | None,
 ) -> Choice:
+    """In a model that is not known, `select` says which layers are linear."""
+
     def reason(name: str, type: Type) -> str | None:
-        for pattern, kind in _NOT_LINEAR.items():
-            if pattern.fullmatch(layer(name)):
-                return kind
+        if obstacle := _obstacle(name, type, format):
+            return obstacle
         if len(type.shape) > 2 or not is_layer_weight(name):
             return "stacked experts, convolutions and other tensors outside linear layers"
-        if skip(name) or (select and not select(name)):
+        if (skip and skip(name)) or (select and not select(name)):
             return "not selected"
-        if (is_known(config) or not select) and not _families.LINEAR.fullmatch(layer(name)):
+        if is_known(config) and not _families.LINEAR.fullmatch(layer(name)):
             return "not known to be linear layers"
+        if config.get("is_encoder_decoder") and _families.ENCODER.fullmatch(layer(name)):
+            return "the encoder, which generate() runs before transformers unpacks any weight"
         if is_expert(name) and format != E2M1:
             return "experts, which transformers reads rightly only in MXFP4"
-        return obstacle(type, format)
+        return None
 
     reasons = {name: reason(name, type) for name, type in types.items() if len(type.shape) > 1}
     experts = [name for name in reasons if is_expert(name)]
     if any(reasons[name] for name in experts):
-        together = "experts, of which transformers reads either all or none quantized"
+        together = "experts, of which transformers takes either all or none in MXFP4"
         reasons |= {name: reasons[name] or together for name in experts}
-    left = {name: reason for name, reason in reasons.items() if reason}
-    return Choice([name for name in reasons if name not in left], left)
+    return _choice(reasons)
 
 
 def is_known(config: Mapping[str, Any]) -> bool:

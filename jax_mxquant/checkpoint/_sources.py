@@ -5,8 +5,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jax_mxquant import _terminal
 from jax_mxquant._spec.formats import Format
-from jax_mxquant.checkpoint import _families, _files, _layers, _terminal
+from jax_mxquant.checkpoint import _families, _files, _layers
 from jax_mxquant.checkpoint._catalog import Catalog
 from jax_mxquant.checkpoint._files import Type
 from jax_mxquant.checkpoint._layers import Choice, Select
@@ -27,12 +28,12 @@ class Source(NamedTuple):
     types: dict[str, Type]
 
     @classmethod
-    def of(cls, folder: Path) -> "Source":
+    def of(cls, folder: Path, catalog: Catalog | None = None) -> "Source":
         if not (folder / CONFIG).exists():
             raise FileNotFoundError(
                 f"source must be a Hugging Face model folder, but there is no {folder / CONFIG}"
             )
-        config, catalog = _files.read_json(folder / CONFIG), catalog_of(folder)
+        config, catalog = _files.read_json(folder / CONFIG), catalog or catalog_of(folder)
         types = {name: tensor.type for name, tensor in catalog.tensors.items()}
         parts = [config, *(each for each in config.values() if isinstance(each, dict))]
         declared = any(
@@ -44,7 +45,9 @@ class Source(NamedTuple):
             raise ValueError(f"source must hold safetensors files; {folder} has only GGUF")
         return cls(folder, config, catalog, types)
 
-    def choose(self, format: Format, select: Select | None, skip: Select) -> Choice:
+    def choose(
+        self, format: Format, select: Select | None = None, skip: Select | None = None
+    ) -> Choice:
         kind = self.config.get("model_type")
         if refusal := _families.REFUSED.get(str(kind)):
             raise ValueError(f"{self.folder} cannot be converted: in {kind!r} models, {refusal}")
@@ -84,7 +87,7 @@ def _reraise(error: OSError) -> None:
     raise error
 
 
-def catalog_of(folder: Path) -> Catalog:
+def catalog_of(path: Path) -> Catalog:
     """Of the files that transformers would load, if it has those."""
-    is_single = (folder / WEIGHTS).exists() and not (folder / INDEX).exists()
-    return Catalog.of(folder / WEIGHTS if is_single else folder)
+    is_single = (path / WEIGHTS).exists() and not (path / INDEX).exists()
+    return Catalog.of(path / WEIGHTS if is_single else path)

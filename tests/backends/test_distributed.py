@@ -1,13 +1,11 @@
 """A data-parallel training step over two real processes equals the step in one."""
 
-import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import normal, python
+from support import in_two_processes, join_processes, normal
 
 import jax_mxquant as mx
 
@@ -26,31 +24,18 @@ def step(weights, batch):
     return jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights))
 
 
-def worker(address, rank, output):
-    jax.distributed.initialize(
-        address, 2, rank, coordinator_bind_address=address, initialization_timeout=120
-    )
+def worker(address, rank, folder):
+    join_processes(address, rank)
     assert (jax.device_count(), jax.local_device_count()) == (2, 1)
     rows = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
-    batch = jax.make_array_from_process_local_data(rows, np.split(BATCH, 2)[rank])
-    np.savez(output, *map(np.asarray, step(WEIGHTS, batch)))
+    batch = jax.make_array_from_process_local_data(rows, np.split(BATCH, 2)[int(rank)])
+    np.savez(f"{folder}/{rank}.npz", *map(np.asarray, step(WEIGHTS, batch)))
     jax.distributed.shutdown()
 
 
 def test_two_processes(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-
-    def launch(rank):
-        return python(
-            __file__, address, rank, tmp_path / f"{rank}.npz", env={"JAX_PLATFORMS": "cpu"}
-        )
-
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(launch, range(2)))
-    for rank, result in enumerate(results):
-        assert result.returncode == 0, result.stderr
+    in_two_processes(__file__, tmp_path)
+    for rank in range(2):
         with np.load(tmp_path / f"{rank}.npz") as saved:
             for got, expected, before in zip(
                 saved.values(), step(WEIGHTS, BATCH), WEIGHTS, strict=True
@@ -60,4 +45,4 @@ def test_two_processes(tmp_path):
 
 
 if __name__ == "__main__":
-    worker(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    worker(*sys.argv[1:])

@@ -24,6 +24,7 @@ from checkpoint.samples import (
     assert_loads,
     fp4,
 )
+from checkpoint.writers import contents
 from jax_mxquant import checkpoint
 
 
@@ -134,11 +135,6 @@ def write_raw(file, tensors, metadata):
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
     text = json.dumps(header).encode()
     file.write_bytes(struct.pack("<Q", len(text)) + text + np.random.default_rng(0).bytes(end))
-
-
-def contents(file):
-    tensors = dict(safetensors.deserialize(file.read_bytes()))
-    return safetensors.safe_open(file, "np").metadata(), tensors
 
 
 @pytest.mark.parametrize("metadata", [None, {"licence": "MIT ©", "format": "flax"}])

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import tqdm
 
+_QUIET_SECONDS = 2
+
 
 def printable(text: object) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
@@ -13,6 +15,10 @@ def printable(text: object) -> str:
 def size(count: int) -> str:
     step = min((len(str(count)) - 1) // 3, 3)
     return f"{count / 1000**step:.1f} {('B', 'kB', 'MB', 'GB')[step]}"
+
+
+def table(rows: Iterable[list[str]]) -> list[str]:
+    return [name.ljust(6) + "".join(cell.rjust(12) for cell in cells) for name, *cells in rows]
 
 
 def summarized(names: Iterable[str]) -> list[str]:
@@ -38,5 +44,10 @@ def by_reason(reasons: dict[str, str]) -> list[str]:
 def progress(total_bytes: int) -> tqdm.tqdm:
     """A bar on standard error, for jobs that take more than a moment."""
     return tqdm.tqdm(
-        total=total_bytes, unit="B", unit_scale=True, delay=2, mininterval=1, leave=False
+        total=total_bytes,
+        unit="B",
+        unit_scale=True,
+        delay=_QUIET_SECONDS,
+        mininterval=1,
+        leave=False,
     )
