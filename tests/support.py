@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -112,6 +113,14 @@ def python(*arguments, env=None, **options):
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=240, **options
     )
+
+
+def with_peak_memory(function):
+    tracemalloc.start()
+    try:
+        return function(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def in_two_processes(program, *arguments):

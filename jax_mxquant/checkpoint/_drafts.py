@@ -68,7 +68,8 @@ def _draft_of(path: Path) -> Iterator[Path]:
         is_ours = error.filename is None or Path(error.filename).is_relative_to(draft)
         if error.errno is None or (draft.is_dir() and not is_ours):  # It is about a source.
             raise
-        raise OSError(error.errno, f"{path} could not be written: {error.strerror}") from None
+        cause = os.strerror(error.errno)
+        raise OSError(error.errno, f"{path} could not be written: {cause}") from None
     finally:
         with contextlib.suppress(OSError):
             _remove(draft)

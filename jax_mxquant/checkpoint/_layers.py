@@ -72,6 +72,8 @@ def choose(
 ) -> Choice:
     """In a model that is not known, `select` says which layers are linear."""
 
+    known = is_known(config)
+
     def reason(name: str, type: Type) -> str | None:
         if obstacle := _obstacle(name, type, format):
             return obstacle
@@ -79,7 +81,7 @@ def choose(
             return "stacked experts, convolutions and other tensors outside linear layers"
         if (skip and skip(name)) or (select and not select(name)):
             return "not selected"
-        if is_known(config) and not _families.LINEAR.fullmatch(layer(name)):
+        if known and not _families.LINEAR.fullmatch(layer(name)):
             return "not known to be linear layers"
         if config.get("is_encoder_decoder") and _families.ENCODER.fullmatch(layer(name)):
             return "the encoder, which generate() runs before transformers unpacks any weight"
@@ -95,9 +97,29 @@ def choose(
     return _choice(reasons)
 
 
+def _model_types(config: Mapping[str, Any]) -> tuple[str, str]:
+    """The model's own, and that of any language model inside it."""
+    inner = config.get("text_config")
+    own = config.get("model_type")
+    return str(own), str(inner.get("model_type", own) if isinstance(inner, dict) else own)
+
+
 def is_known(config: Mapping[str, Any]) -> bool:
     """Whether the names of this model's layers tell which of them are linear."""
-    return str(config.get("model_type")) in _families.MODEL_TYPES
+    known, (own, inner) = _families.ANY_FORMAT | _families.ONLY_MXFP8, _model_types(config)
+    return own in known and (inner in known or inner.endswith(("_text", "_text_model")))
+
+
+def why_refused(config: Mapping[str, Any], format: Format) -> str | None:
+    """No choice of layers helps here."""
+    kinds = set(_model_types(config))
+    if kinds & _families.CONV1D:
+        return "its matrices are in Conv1D modules, and only torch.nn.Linear can be compressed"
+    if kinds & _families.MISREAD:
+        return "transformers would not load its layers rightly once they are compressed"
+    if kinds & _families.ONLY_MXFP8 and format.packed:
+        return "transformers loads it only in the format 'mxfp8'"
+    return None
 
 
 def fused(names: Iterable[str], types: Mapping[str, Type], format: Format) -> list[tuple[str, ...]]:

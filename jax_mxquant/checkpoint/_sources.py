@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax_mxquant import _terminal
 from jax_mxquant._spec.formats import Format
-from jax_mxquant.checkpoint import _families, _files, _layers
+from jax_mxquant.checkpoint import _files, _layers
 from jax_mxquant.checkpoint._catalog import Catalog
 from jax_mxquant.checkpoint._files import Type
 from jax_mxquant.checkpoint._layers import Choice, Select
@@ -49,8 +49,8 @@ class Source(NamedTuple):
         self, format: Format, select: Select | None = None, skip: Select | None = None
     ) -> Choice:
         kind = self.config.get("model_type")
-        if refusal := _families.REFUSED.get(str(kind)):
-            raise ValueError(f"{self.folder} cannot be converted: in {kind!r} models, {refusal}")
+        if refusal := _layers.why_refused(self.config, format):
+            raise ValueError(f"{self.folder}, of type {kind!r}, cannot be converted: {refusal}")
         if select is None and not _layers.is_known(self.config):
             names = [name for name, type in self.types.items() if len(type.shape) == 2]
             raise ValueError(

@@ -1,7 +1,6 @@
 """`inspect`, and loading onto several devices and processes."""
 
 import sys
-import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,14 @@ import numpy as np
 import oracle
 import pytest
 from safetensors.numpy import save_file
-from support import MESHES, assert_same_bytes, in_two_processes, join_processes, make_mesh
+from support import (
+    MESHES,
+    assert_same_bytes,
+    in_two_processes,
+    join_processes,
+    make_mesh,
+    with_peak_memory,
+)
 
 import jax_mxquant as mx
 from checkpoint.writers import MATRIX, SAMPLES, assert_values
@@ -27,14 +33,6 @@ def write_large(file):
     }
     save_file(tensors, file)
     return tensors
-
-
-def with_peak_memory(function):
-    tracemalloc.start()
-    try:
-        return function(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_inspect_reads_no_data(file):

@@ -1,7 +1,6 @@
 import contextlib
 import json
 import struct
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors
 from safetensors.numpy import save_file
-from support import assert_same_bytes
+from support import assert_same_bytes, with_peak_memory
 
 from checkpoint.samples import (
     BLOCKS,
@@ -51,10 +50,7 @@ def test_six_bit_tensors_come_back_as_their_bytes(file):
 
 def test_select_reads_only_what_is_wanted(file):
     save_file({"w_blocks": BLOCKS, "w_scales": SCALES, "large": np.zeros(2**24, np.uint8)}, file)
-    tracemalloc.start()
-    tensors = checkpoint.load(file, select=lambda name: name == "w")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    tensors, peak = with_peak_memory(lambda: checkpoint.load(file, lambda name: name == "w"))
     assert list(tensors) == ["w"]
     assert peak < 2**22
 

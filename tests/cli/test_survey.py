@@ -1,23 +1,15 @@
-import sys
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from checkpoint.samples import FP8_LAYER, W
 from safetensors.numpy import save_file
 from support import normal, python
 
-from jax_mxquant._cli import survey as job
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["jax_mxquant", *map(str, arguments)])
-        job.main()
-        return capsys.readouterr()
-
-    return run
+import jax_mxquant as mx
+from jax_mxquant import _terminal
+from jax_mxquant._cli import survey
 
 
 def table(output):
@@ -42,12 +34,12 @@ def test_a_folder_of_weights(run, tmp_path, monkeypatch):
         "fp8.weight_scale_inv": normal((2, 2)),
     }
     save_file(weights | others, tmp_path / "model.safetensors")
-    monkeypatch.setattr(job, "_PROGRESS_SECONDS", -1)
+    monkeypatch.setattr(_terminal, "_QUIET_SECONDS", 0)
     output = run(tmp_path)
     assert "3 weight matrices" in output.out
     assert "2 integer or FP8 matrices are left out" in output.err
     assert "1 tensors of rank 4 or more are left out, such as 'mask'" in output.err
-    assert "2 of 3 matrices done" in output.err
+    assert "0.00/40.8k" in output.err
     for format, (before, _, after, _, sqnr, *_, backend) in table(output.out).items():
         signal = noise = 0
         for x in weights.values():
@@ -73,6 +65,27 @@ def test_a_mask_does_not_spoil_the_figures(run, tmp_path):
 def test_no_sqnr_without_a_finite_matrix(run, tmp_path):
     save_file({"a": np.full((4, 4), np.nan, np.float32)}, tmp_path / "model.safetensors")
     assert table(run(tmp_path).out)["e2m1"][4] == "n/a"
+
+
+def test_what_is_already_in_mx_has_no_error_to_report(run, tmp_path):
+    save_file(FP8_LAYER, tmp_path / "model.safetensors")
+    output = run(tmp_path)
+    assert "1 matrices are already in MX" in output.err
+    assert {row[4] for row in table(output.out).values()} == {"n/a"}
+
+
+def test_each_operator_runs_once_for_a_matrix(run, tmp_path, monkeypatch):
+    def counted(x, format):
+        jax.debug.callback(lambda: calls.append(format))
+        return operator(x, format)
+
+    calls, operator = [], mx.dynamic_block_mx_quant
+    monkeypatch.setattr(mx, "dynamic_block_mx_quant", counted)
+    monkeypatch.setattr(survey, "_operator", survey._operator.__wrapped__)
+    save_file({"a": W}, tmp_path / "model.safetensors")
+    run(tmp_path)
+    jax.effects_barrier()
+    assert sorted(calls) == sorted(oracle.VENDOR_FORMATS)
 
 
 @pytest.mark.parametrize(
