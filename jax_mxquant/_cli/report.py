@@ -73,9 +73,10 @@ def _powers(
             labels[group].append(label)
     sizes = {group: sum(types[name].nbytes for name in group) for group in labels}
     powers: dict[str, dict[str, Power]] = {label: {} for label in formats}
+    reader = Reader(catalog.tensors)
     with _terminal.progress(sum(sizes.values())) as bar:
         for group in labels:
-            with Reader(catalog.tensors) as reader:
+            with reader:
                 joined, spans = reader.joined(group)
             x = jax.device_put(joined)
             for label in labels[group]:

@@ -2,34 +2,26 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jax_mxquant import _terminal
-from jax_mxquant._arrays import arguments, quantization
+from jax_mxquant._arrays import arguments
 from jax_mxquant._arrays.array import MXArray
 from jax_mxquant._spec.formats import Format, FormatLike, as_format
 from jax_mxquant.checkpoint import (
     _config,
     _drafts,
     _files,
-    _layers,
     _sources,
 )
 from jax_mxquant.checkpoint._layers import Choice, Select
-from jax_mxquant.checkpoint._loaded import Checkpoint
 from jax_mxquant.checkpoint._loading import PathLike, require_function
-from jax_mxquant.checkpoint._reading import Reader
-from jax_mxquant.checkpoint._saving import save
 from jax_mxquant.checkpoint._sources import Source
-
-_SHARD_BYTES = 2**28
-
-_Group = tuple[str, ...]  # matrices that are quantized as one, or any one tensor
+from jax_mxquant.checkpoint._streaming import Job
 
 
 def convert(
@@ -80,8 +72,7 @@ def run(
         raise ValueError(f"target must lie outside the source {folder}; got {target}")
     choice = source.choose(format, select, skip)
     ready = _checked({} if weights is None else weights, source, choice, format)
-    job = _Job(source, format, scale_rule, set(choice.chosen), ready)
-    shards = job.shards()
+    job = Job(source, format, scale_rule, set(choice.chosen), ready)
     config = _config.converted(source.config, choice, format)
     copied, omitted = source.other_files()
     before = sum(type.nbytes for type in source.types.values())
@@ -90,16 +81,14 @@ def run(
         for file in copied:
             (draft / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / file, draft / file)
-        # Until all are there, no file has a name that a loader looks for.
-        paths = [draft / f"{number}.shard" for number in range(len(shards))]
-        for path, groups in zip(paths, shards, strict=True):
-            job.write(path, groups, bar.update)
-        after = _finish(paths, config)
+        after = _finish(job.write(draft, bar.update), config)
 
     print(
         f"{_terminal.printable(target)}: {len(choice.chosen)} matrices in "
         f"{_config.FORMAT_NAMES[format]}, {_terminal.size(before)} to {_terminal.size(after)}"
     )
+    if any(source.types[name].dtype != jnp.bfloat16 for name in choice.chosen):
+        print("Its config says bfloat16, the only dtype in which transformers runs these formats.")
     reasons = choice.left | dict.fromkeys(
         map(str, omitted), "other copies of the weights, not copied"
     )
@@ -131,68 +120,6 @@ def _checked(weights: Any, source: Source, choice: Choice, format: Format) -> di
                 f"{format.block_size} along the last axis; got {q!r}"
             )
     return dict(weights)
-
-
-class _Job(NamedTuple):
-    source: Source
-    format: Format
-    scale_rule: str | None
-    chosen: set[str]
-    ready: dict[str, MXArray]
-
-    def shards(self) -> list[list[_Group]]:
-        """Each comes from one file of the source, and holds layers whole."""
-        types, tensors = self.source.types, self.source.catalog.tensors
-        rounded = [name for name in types if name in self.chosen and name not in self.ready]
-        group_of = {name: g for g in _layers.fused(rounded, types, self.format) for name in g}
-        units: dict[str, dict[_Group, None]] = {}
-        for name in types:
-            weight = f"{_layers.layer(name)}.weight"
-            unit = group_of[weight][0] if weight in group_of else weight
-            units.setdefault(unit, {})[group_of.get(name, (name,))] = None
-        shards: list[list[_Group]] = []
-        filled, current = 0, None
-        for groups in map(list, units.values()):
-            nbytes = sum(self._output_bytes(name) for group in groups for name in group)
-            file = tensors[groups[0][0]].file
-            if file != current or filled + nbytes > _SHARD_BYTES:
-                shards.append([])
-                filled, current = 0, file
-            shards[-1] += groups
-            filled += nbytes
-        return shards
-
-    def _output_bytes(self, name: str) -> int:
-        type = self.source.types[name]
-        return _layers.nbytes(type.shape, self.format) if name in self.chosen else type.nbytes
-
-    def write(self, path: Path, groups: list[_Group], advance: Callable[[int], Any]) -> None:
-        tensors = Checkpoint()
-        with Reader(self.source.catalog.tensors) as reader:
-            for group in groups:
-                if group[0] in self.ready:
-                    tensors[group[0]] = self.ready[group[0]]
-                elif group[0] in self.chosen:
-                    tensors.update(self._quantized(reader, group))
-                else:
-                    tensors[group[0]] = reader.tensor(group[0])
-                advance(sum(self.source.types[name].nbytes for name in group))
-        save(path, tensors, metadata=self.source.catalog.metadata | {"format": "pt"})
-
-    def _quantized(self, reader: Reader, group: _Group) -> Iterator[tuple[str, MXArray]]:
-        x, rows = reader.joined(group)
-        q = quantization.quantize(jax.device_put(x), self.format.name, scale_rule=self.scale_rule)
-        for name, span in zip(group, rows, strict=True):
-            part = jax.tree.map(lambda leaf, span=span: np.asarray(leaf)[span], q)
-            if _has_nan(part):
-                raise ValueError(f"{self.source.folder}: {name!r} holds NaN or infinity")
-            yield name, part
-
-
-def _has_nan(q: MXArray) -> bool:
-    """Its block's scale says so. Bytes are compared, since NumPy is slow on these dtypes."""
-    nan = np.array(np.nan, q.scale.dtype).view(np.uint8)
-    return bool((q.scale.view(np.uint8) == nan).any())
 
 
 def _finish(drafts: list[Path], config: dict[str, Any]) -> int:

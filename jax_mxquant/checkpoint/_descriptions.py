@@ -1,6 +1,7 @@
 """What a folder's configs, and the marks that some writers leave in a file, say of a weight."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -20,8 +21,9 @@ _FORMATS = {
     "fp6_e3m2": "e3m2",
     "nvfp4": "nvfp4",
 }
-# Methods whose tensors tell the format by themselves.
+# Methods and schemes whose tensors tell the format by themselves.
 _PLAIN_METHODS = ("modelopt", "fp8", "mxfp4", "mxfp8", "nvfp4", "ascend", "modelslim")
+_PLAIN_SCHEMES = re.compile("MXFP|NVFP4|MIXED")
 # Any other entry might change what the bytes mean.
 _TORCHAO_KEYS = {
     *("elem_dtype", "block_size", "orig_dtype", "is_swizzled_scales"),
@@ -63,23 +65,18 @@ class Configs:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def _read(self, name: str) -> dict[str, Any]:
-        path = self._folder and self._folder / name
-        return _files.read_json(path) if path and path.exists() else {}
-
     @cached_property
-    def _model(self) -> dict[str, Any]:
-        return self._read("config.json")
-
-    @cached_property
-    def _msmodelslim(self) -> dict[str, Any]:
-        return self._read("quant_model_description.json")
+    def _all(self) -> list[dict[str, Any]]:
+        names = "config.json", "hf_quant_config.json", "quant_model_description.json"
+        paths = [self._folder and self._folder / name for name in names]
+        return [_files.read_json(path) if path and path.exists() else {} for path in paths]
 
     def describe(self, name: str) -> Description:
-        model, kind = self._model, self._msmodelslim.get(name)
+        model, modelopt, msmodelslim = self._all
         try:
-            if kind is not None:
-                return Description(None if "MXFP" in kind else _OTHER)
+            scheme = msmodelslim.get(name) or modelopt.get("quantization", {}).get("quant_algo")
+            if scheme:
+                return Description(None if _PLAIN_SCHEMES.search(scheme) else _OTHER)
             return _configured(model, name.rpartition(".")[0])
         except _MALFORMED:
             return Description(_OTHER)

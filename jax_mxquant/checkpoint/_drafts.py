@@ -65,7 +65,7 @@ def _draft_of(path: Path) -> Iterator[Path]:
                 _remove_if_abandoned(other)
         yield draft
     except OSError as error:
-        is_ours = error.filename is None or Path(error.filename).is_relative_to(draft)
+        is_ours = error.filename is None or Path(str(error.filename)).is_relative_to(draft)
         if error.errno is None or (draft.is_dir() and not is_ours):  # It is about a source.
             raise
         cause = os.strerror(error.errno)

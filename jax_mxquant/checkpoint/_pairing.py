@@ -22,7 +22,7 @@ from jax_mxquant.checkpoint._notes import Note
 
 # What a layer may hold beside its weight without changing the weight's values.
 _HARMLESS = re.compile(
-    r"(weight[._])?bias|(input|output|[qkv])_(global_)?(scale|zero_point)|weight_act_per_tensor_scale"
+    r"(weight[._]|[kv]_)?bias|(input|output|[qkv])_(global_)?(scale|zero_point)|weight_act_per_tensor_scale"
     r"|(?!weight[._]).+\.(weight|bias)"  # of a layer inside it
 )
 # Format version 1 saved gpt-oss arrays beside tensors of any name, with just this metadata.
@@ -66,9 +66,9 @@ class Headers(NamedTuple):
     def candidate(self, elements: str) -> Weight | None:
         """The weight whose elements these are, going by names, dtypes and shapes."""
         misfit = None
-        for row in _rows_for(self.types[elements].dtype):
-            name = row.array_name(elements)
-            weight = None if name is None else self._read_as(row, name)
+        ending = ".".join(elements.rsplit(".", 2)[-2:])
+        for row, name in _readings(self.types[elements].dtype, ending):
+            weight = self._read_as(row, elements.removesuffix(ending) + name)
             if weight and weight.shape is not None:
                 return weight
             # Under these names, scales that do not fit are damage, and not another scheme.
@@ -118,9 +118,11 @@ class Headers(NamedTuple):
             yield neighbours + ([] if weight.mark.writer else sorted(keys))
 
 
-@functools.cache
-def _rows_for(dtype: np.dtype) -> list[Convention]:
-    return [row for row in CONVENTIONS if dtype in row.element_dtypes]
+@functools.lru_cache(1024)
+def _readings(dtype: np.dtype, ending: str) -> list[tuple[Convention, str]]:
+    """The rows whose elements could have a name that ends so, each with the array's name."""
+    rows = (row for row in CONVENTIONS if dtype in row.element_dtypes)
+    return [(row, name) for row in rows if (name := row.array_name(ending)) is not None]
 
 
 def _neighbours(name: str, others: Sequence[str]) -> Iterator[tuple[str, str]]:

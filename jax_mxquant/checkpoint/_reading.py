@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -51,6 +51,11 @@ class Reader(contextlib.ExitStack):
         super().__init__()
         self._tensors = tensors
         self._streams: dict[Version, Any] = {}
+        self._scratch = np.empty(0, np.uint8)
+
+    def __enter__(self) -> Self:
+        self._streams.clear()  # It may be used again, and keeps its memory.
+        return self
 
     def tensor(self, name: str, region: Region | None = None) -> np.ndarray:
         type = loaded_type(self._tensors[name].type)
@@ -61,10 +66,16 @@ class Reader(contextlib.ExitStack):
         return self._into(_empty(tuple(map(len, region)), type.dtype), name, type.shape, region)
 
     def joined(self, names: Sequence[str]) -> tuple[np.ndarray, list[slice]]:
-        """Tensors of one dtype, joined along their first axis, and where each one lies."""
+        """Tensors of one dtype, joined along their first axis, and where each one lies.
+
+        The next call overwrites them, since fresh memory costs more than the reading does.
+        """
         types = [self._tensors[name].type for name in names]
         ends = list(itertools.accumulate((type.shape[0] for type in types), initial=0))
-        out = _empty((ends[-1], *types[0].shape[1:]), types[0].dtype)
+        nbytes = sum(type.nbytes for type in types)
+        if self._scratch.size < nbytes:
+            self._scratch = _empty((nbytes,), self._scratch.dtype)
+        out = self._scratch[:nbytes].view(types[0].dtype).reshape(-1, *types[0].shape[1:])
         spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
         for name, type, span in zip(names, types, spans, strict=True):
             self._into(out[span], name, type.shape, whole(type.shape))

@@ -39,7 +39,7 @@ class Source(NamedTuple):
         declared = any(
             each.get("quantization_config") or each.get("quantization") for each in parts
         )
-        if declared or any(catalog.entries.values()):
+        if declared or any(catalog.entries.values()) or any(t.bits < 8 for t in types.values()):
             raise ValueError(f"{folder} is already quantized; convert the original model")
         if any(tensor.file.path.suffix.lower() == ".gguf" for tensor in catalog.tensors.values()):
             raise ValueError(f"source must hold safetensors files; {folder} has only GGUF")

@@ -91,10 +91,11 @@ def test_what_is_not_understood_stays_as_it_is(case, tmp_path):
     assert_same_bytes(dict(loaded), {f"l.{name}": each for name, each in sample.tensors.items()})
 
 
-@pytest.mark.parametrize(("kind", "is_read"), [("W4A4_MXFP4", True), ("W4A8_DYNAMIC", False)])
-def test_the_description_of_msmodelslim(kind, is_read, tmp_path, file):
-    description = FP4.write(tmp_path) / "quant_model_description.json"
-    description.write_text(json.dumps({"l.weight": kind}), "utf-8-sig")
+@pytest.mark.parametrize(("kind", "is_read"), [("W4A8_MXFP4", True), ("W4A8_AWQ", False)])
+@pytest.mark.parametrize("name", ["quant_model_description.json", "hf_quant_config.json"])
+def test_the_configs_of_msmodelslim_and_modelopt(name, kind, is_read, tmp_path, file):
+    config = {"quantization": {"quant_algo": kind}} if "hf" in name else {"l.weight": kind}
+    (FP4.write(tmp_path) / name).write_text(json.dumps(config), "utf-8-sig")
     assert isinstance(checkpoint.load(file)["l.weight"], mx.MXArray) == is_read
 
 

@@ -16,7 +16,7 @@ import jax_mxquant as mx
 from checkpoint.models import LEFT, LINEAR, TENSORS, write_model
 from checkpoint.writers import contents
 from jax_mxquant import checkpoint
-from jax_mxquant.checkpoint import _converting
+from jax_mxquant.checkpoint import _streaming
 
 Q, K, V, O = LINEAR[:4]  # noqa: E741
 
@@ -113,7 +113,7 @@ def test_memory_follows_a_shard(tmp_path, target, monkeypatch):
     x = normal((256, 1024))
     source = write_model(tmp_path / "source", {f"layers.{n}.up_proj.weight": x for n in range(64)})
     checkpoint.convert(source, tmp_path / "compiled")
-    monkeypatch.setattr(_converting, "_SHARD_BYTES", 2**20)
+    monkeypatch.setattr(_streaming, "_SHARD_BYTES", 2**20)
     _, peak = with_peak_memory(lambda: checkpoint.convert(source, target))
     assert peak < 8 * x.nbytes
     index = json.loads((target / "model.safetensors.index.json").read_bytes())
