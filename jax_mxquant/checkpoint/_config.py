@@ -23,7 +23,7 @@ def _in_bfloat16(config: dict[str, Any]) -> dict[str, Any]:
     """compressed-tensors unpacks to bfloat16, so a model in any other dtype would not run."""
     result = dict(config)
     for key, value in config.items():
-        if key in ("dtype", "torch_dtype"):
+        if key in ("dtype", "torch_dtype") and str(value).startswith("float"):
             result[key] = "bfloat16"
         elif key.endswith("_config") and isinstance(value, dict):
             result[key] = _in_bfloat16(value)

@@ -56,6 +56,11 @@ class Convention(NamedTuple):
         return " ".join(map(str, (self.writer, self.format, *names, self.swizzle, self.tiles)))
 
     @property
+    def is_unmistakable(self) -> bool:
+        """No other scheme has these names and dtypes, so tensors that have them must fit."""
+        return self.writer in LAYOUTS and self.format in (E2M1, E4M3FN)
+
+    @property
     def blocks(self) -> Blocks:
         return Blocks((-2, -1) if self.tiles else (-1,), self.block_size or self.format.block_size)
 
@@ -71,6 +76,9 @@ class Convention(NamedTuple):
     def scale_dtypes(self) -> tuple[np.dtype, ...]:
         own = self.scale_dtype or self.format.scale.dtype
         return (own,) if self.format.has_tensor_scale else (_U8, own)
+
+    def reads_like(self, other: "Convention") -> bool:
+        return (self.key, self.blocks) == (other.key, other.blocks)
 
     def parts(self, name: str) -> list[str]:
         """The names of the stored tensors: elements, and any scales and tensor scale."""
@@ -98,7 +106,7 @@ class Convention(NamedTuple):
         row = shape[-1] // self.packing.length * self.packing.nbytes // dtype.itemsize
         types = [Type(dtype, (*scales, 16) if self.axis_per_block else (*shape[:-1], row))]
         if self.scales:
-            padded = _packings.swizzled_shape(scales) if self.swizzle else scales
+            padded = _packings.swizzled_shape(self.swizzled_as(shape)) if self.swizzle else scales
             types.append(Type(self.scale_dtypes[0], padded))
         if self.tensor_scale:
             types.append(Type(np.dtype(np.float32), shape[:-2] or (1,) * self.divides))

@@ -1,5 +1,6 @@
 """`convert`: a Hugging Face model folder to one in compressed-tensors, a shard at a time."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Mapping
@@ -12,12 +13,7 @@ from jax_mxquant import _terminal
 from jax_mxquant._arrays import arguments
 from jax_mxquant._arrays.array import MXArray
 from jax_mxquant._spec.formats import Format, FormatLike, as_format
-from jax_mxquant.checkpoint import (
-    _config,
-    _drafts,
-    _files,
-    _sources,
-)
+from jax_mxquant.checkpoint import _config, _drafts, _files, _sources
 from jax_mxquant.checkpoint._layers import Choice, Select
 from jax_mxquant.checkpoint._loading import PathLike, require_function
 from jax_mxquant.checkpoint._sources import Source
@@ -50,10 +46,9 @@ def convert(
 
 
 def as_target_format(format: FormatLike) -> Format:
-    known = as_format(format)
-    if known not in _config.FORMAT_NAMES:
-        raise ValueError(f"format must be one of 'mxfp4', 'mxfp8', 'nvfp4'; got {format!r}")
-    return known
+    with contextlib.suppress(ValueError):  # Its message would not name these as users do.
+        return as_format(format, allowed=tuple(_config.FORMAT_NAMES))
+    raise ValueError(f"format must be one of 'mxfp4', 'mxfp8', 'nvfp4'; got {format!r}")
 
 
 def run(
@@ -89,9 +84,8 @@ def run(
     )
     if any(source.types[name].dtype != jnp.bfloat16 for name in choice.chosen):
         print("Its config says bfloat16, the only dtype in which transformers runs these formats.")
-    reasons = choice.left | dict.fromkeys(
-        map(str, omitted), "other copies of the weights, not copied"
-    )
+    copies = dict.fromkeys(map(str, omitted), "other copies of the weights, not copied")
+    reasons = choice.left | copies
     if reasons:
         print("Left as they are:", *_terminal.by_reason(reasons), sep="\n")
 
@@ -106,9 +100,7 @@ def _checked(weights: Any, source: Source, choice: Choice, format: Format) -> di
                 f"weights must map names to MXArrays; got {type(q).__name__} for {name!r}"
             )
         if name not in chosen:
-            why = (
-                f"it is among the {choice.left[name]}" if name in choice.left else "no such matrix"
-            )
+            why = choice.left.get(name, "no such matrix")
             raise ValueError(
                 f"weights may hold only matrices that are converted, such as "
                 f"{choice.chosen[0]!r}; got {name!r} ({why})"

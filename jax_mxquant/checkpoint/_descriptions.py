@@ -52,11 +52,8 @@ class Description(NamedTuple):
             return None
         if self.format != row.format.name and (self.format or row.evidence is Evidence.CONFIG):
             return None
-        return (
-            row._replace(block_size=self.block_size)
-            if self.block_size and (is_marked or row.tiles)
-            else row
-        )
+        has_any_size = is_marked or row.tiles
+        return row._replace(block_size=self.block_size) if has_any_size and self.block_size else row
 
 
 class Configs:
@@ -87,15 +84,14 @@ def _configured(model: Mapping[str, Any], layer: str) -> Description:
         own = mlx.get(layer)
         if mode := (own if isinstance(own, dict) else mlx).get("mode"):
             return Description(_FORMATS[mode])
-    config = model.get("quantization_config") or model.get("text_config", {}).get(
-        "quantization_config", {}
-    )
+    holder = model if "quantization_config" in model else model.get("text_config") or {}
+    config = holder.get("quantization_config") or {}
     method = config.get("quant_method")
     if method == "quark":
         by_name = (config.get("layer_quant_config") or {}).items()
         schemes = [scheme for pattern, scheme in by_name if fnmatchcase(layer, pattern)]
         schemes.append((config.get("layer_type_quant_config") or {}).get("Linear"))
-        scheme = next(filter(None, schemes), config.get("global_quant_config"))
+        scheme = next(filter(None, schemes), None) or config["global_quant_config"]
         return Description(_FORMATS[scheme["weight"]["dtype"]])
     if method is not None and not method.startswith(_PLAIN_METHODS):
         return Description(_OTHER)

@@ -60,7 +60,7 @@ LINEAR = re.compile(
 )
 EMBEDDING = re.compile(r"(.*\.)?(\w*(embe?d|_emb\b|relative_attention_bias)\w*|wte|wpe|shared)")
 HEAD = re.compile(
-    r"output|(.*\.)?(\w*(head|predictions)|cls|classifier|score|pooler|embed_out|vocab_\w+)(\..*)?"
+    r"output|(.*\.)?(\w*(head|predictions|classifier)|cls|score|pooler|embed_out|vocab_\w+)(\..*)?"
 )
 ROUTER = re.compile(r"(.*\.)?(gate|router|shared_expert_gate|ffn_gate_inp)(\..*)?")
 TOWER = re.compile(r"(.*\.)?(\w*(vision|visual|audio)\w*|multi_modal_projector|connector)\..*")

@@ -11,7 +11,7 @@ from jax_mxquant.checkpoint import _files
 from jax_mxquant.checkpoint._files import Contents, Tensor, Type, Version
 
 SUFFIX = ".gguf"
-_RAW_TYPES = "gguf.tensor_types"
+_BLOCK_TYPES = "gguf.tensor_types"
 
 
 def scan(path: Path) -> Contents:
@@ -44,8 +44,8 @@ def scan(path: Path) -> Contents:
         if type.dtype == np.uint8:
             kinds[tensor.name] = kind
     formats = {"MXFP4": "e2m1", "NVFP4": "nvfp4"}
-    if others := {name: kind for name, kind in kinds.items() if kind not in formats}:
-        metadata[_RAW_TYPES] = json.dumps(others)
+    if kinds:
+        metadata[_BLOCK_TYPES] = json.dumps(kinds)
     return Contents(tensors, metadata, {n: formats[k] for n, k in kinds.items() if k in formats})
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jax_mxquant._spec.formats import FLOAT_DTYPES
 
 KEY = "jax_mxquant"
+PLAIN = "plain"
 _VERSION = 2  # Files of version 1 have no such entry.
 
 
@@ -17,7 +18,7 @@ class Note(NamedTuple):
     dtype: str | None = None
     beside: tuple[str, ...] = ()  # tensors and metadata keys that only look related to it
     # In place of the config of the folder that it came from:
-    format: str | None = None
+    format: str | None = None  # PLAIN if its tensors only look like an MX array
     block_size: int | None = None
     tensor_scale: tuple[float, ...] = ()  # if inverting the stored divisor gives another
 

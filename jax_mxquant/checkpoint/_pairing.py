@@ -11,7 +11,6 @@ import numpy as np
 from jax_mxquant._spec.schemes import Shape
 from jax_mxquant.checkpoint._conventions import (
     CONVENTIONS,
-    LAYOUTS,
     Convention,
     Evidence,
     is_layer_weight,
@@ -71,8 +70,7 @@ class Headers(NamedTuple):
             weight = self._read_as(row, elements.removesuffix(ending) + name)
             if weight and weight.shape is not None:
                 return weight
-            # Under these names, scales that do not fit are damage, and not another scheme.
-            if row.writer in LAYOUTS and not row.format.has_tensor_scale:
+            if row.is_unmistakable:
                 misfit = misfit or weight
         return misfit
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_mxquant._numerics import packing
 from jax_mxquant._spec.encodings import Stored
-from jax_mxquant._spec.schemes import Shape
+from jax_mxquant._spec.schemes import Blocks, Shape
 from jax_mxquant.checkpoint import _packings
 from jax_mxquant.checkpoint._files import Tensor, Type, Version
 from jax_mxquant.checkpoint._pairing import Weight
@@ -42,6 +42,11 @@ def cut(array: np.ndarray, region: Region) -> np.ndarray:
 def _covering(elements: range, length: int, width: int = 1) -> range:
     """The units of `length` that hold these elements, each counted as `width`."""
     return range(elements.start // length * width, -(-elements.stop // length) * width)
+
+
+def _in_blocks(region: Region, blocks: Blocks) -> Region:
+    numbered = enumerate(region, -len(region))
+    return tuple(_covering(each, blocks.granule(axis)) for axis, each in numbered)
 
 
 class Reader(contextlib.ExitStack):
@@ -109,31 +114,25 @@ class Reader(contextlib.ExitStack):
         """Elements and scale bytes for each region. None of those may cut a block."""
         convention, parts = weight.convention, weight.parts
         format, blocks, unit = convention.format, convention.blocks, convention.packing
-        scale_shape, unswizzled = blocks.scale_shape(shape), None
+        byte_shape = (*shape[:-1], shape[-1] // unit.length * unit.nbytes)
+        scale_shape = blocks.scale_shape(shape)
         if convention.swizzle:  # These are spread over their tensor, and small.
             stored = self._bytes(parts[1], (self._tensors[parts[1]].type.nbytes,))
-            unswizzled = _packings.unswizzle(stored, convention.swizzled_as(shape))
+            scales = _packings.unswizzle(stored, convention.swizzled_as(shape)).reshape(scale_shape)
         results = []
-        for *rows, columns in regions:
-            raw = self._bytes(
-                parts[0],
-                (*shape[:-1], shape[-1] // unit.length * unit.nbytes),
-                (*rows, _covering(columns, unit.length, unit.nbytes)),
-            )
-            start = columns.start % unit.length
-            within = *whole(raw.shape[:-1]), range(start, start + len(columns))
-            data = cut(unit.decode(raw), (*within[:-1], _covering(within[-1], 1 + format.packed)))
-            in_blocks = tuple(
-                _covering(each, blocks.granule(axis))
-                for axis, each in enumerate(
-                    within if unit.scales else (*rows, columns), -len(shape)
-                )
-            )
+        for region in regions:
+            *rows, columns = region
+            units = _covering(columns, unit.length, unit.nbytes)
+            raw = self._bytes(parts[0], byte_shape, (*rows, units))
+            # A unit may hold several blocks, so the columns may start inside the first one.
+            start, all_rows = columns.start % unit.length, whole(raw.shape[:-1])
+            inside = range(start, start + len(columns))
+            data = cut(unit.decode(raw), (*all_rows, _covering(inside, 1 + format.packed)))
             if unit.scales:
-                scale = cut(unit.scales(raw), in_blocks)
-            elif unswizzled is not None:
-                scale = cut(unswizzled.reshape(scale_shape), in_blocks)
+                scale = cut(unit.scales(raw), _in_blocks((*all_rows, inside), blocks))
+            elif convention.swizzle:
+                scale = cut(scales, _in_blocks(region, blocks))
             else:
-                scale = self._bytes(parts[1], scale_shape, in_blocks)
+                scale = self._bytes(parts[1], scale_shape, _in_blocks(region, blocks))
             results.append(Stored(data.view(format.element.storage), scale))
         return results

@@ -22,6 +22,7 @@ from jax_mxquant.checkpoint._descriptions import Configs, Marks
 from jax_mxquant.checkpoint._files import Type
 from jax_mxquant.checkpoint._loaded import Checkpoint
 from jax_mxquant.checkpoint._loading import PathLike, Value
+from jax_mxquant.checkpoint._notes import Note
 from jax_mxquant.checkpoint._pairing import Headers, Weight
 
 _FORMAT_ENTRY = {"format": "pt"}  # transformers asks for it
@@ -91,22 +92,18 @@ def save(
         weight.name: _note(weight, tensors[weight.name], unknowns, headers, stored)
         for weight, unknowns in zip(weights, headers.unknowns(weights), strict=True)
     }
-    _require_loading_back(headers._replace(notes=notes), weights, stored.keys())
+    notes |= _look_alikes(headers._replace(notes=notes), weights, stored.keys())
     _files.write(path, stored, metadata | _notes.encode(notes))
 
 
 def _note(
     weight: Weight, q: MXArray, unknowns: list[str], headers: Headers, stored: Mapping[str, Any]
-) -> _notes.Note:
+) -> Note:
     convention = weight.convention
-    note = _notes.Note(None if q.dtype == weight.mark.dtype else q.dtype.name, tuple(unknowns))
-    # The file must load both where it is written, and with no config beside it.
-    for place in (headers, headers._replace(configs=Configs(None))):
+    note = Note(None if q.dtype == weight.mark.dtype else q.dtype.name, tuple(unknowns))
+    for place in _places(headers):
         found = place.candidate(weight.parts[0])
-        if not found or (found.convention.key, found.convention.blocks) != (
-            convention.key,
-            convention.blocks,
-        ):
+        if not found or not found.convention.reads_like(convention):
             note = note._replace(format=q.format, block_size=q.block_size)
     if convention.divides:
         scales = _splitting.tensor_scales(weight.name, q)
@@ -116,19 +113,33 @@ def _note(
     return note
 
 
-def _require_loading_back(headers: Headers, weights: list[Weight], stored: Set[str]) -> None:
-    ours = {tuple(weight.parts) for weight in weights}
-    found = {tuple(each.parts) for each in headers.understood() if stored >= set(each.parts)}
-    for first, *others in sorted(found - ours):
-        raise ValueError(
-            f"tensor {first!r} would not load back as it is: with {others[0]!r} beside it, it "
-            "reads as part of an MX array. Rename it, or pass an MXArray"
-        )
-    for first, *_ in sorted(ours - found):
+def _look_alikes(headers: Headers, weights: list[Weight], stored: Set[str]) -> dict[str, Note]:
+    """Notes for plain tensors that would read as an MX array, where a note can prevent that."""
+    ours = {tuple(weight.parts): weight.name for weight in weights}
+    found = {
+        tuple(each.parts): each
+        for place in _places(headers)
+        for each in place.understood()
+        if stored >= set(each.parts)
+    }
+    for first, *_ in sorted(ours.keys() - found.keys()):
         raise ValueError(
             f"tensor {first!r} would not load back as it is: the tensors beside it look like its "
             "scales. Rename those"
         )
+    others = [each for parts, each in found.items() if parts not in ours]
+    for each in others:
+        if each.convention.is_unmistakable or each.mark.writer or each.name in ours.values():
+            raise ValueError(
+                f"tensor {each.parts[0]!r} would not load back as it is: with {each.parts[1]!r} "
+                "beside it, it reads as part of an MX array. Rename it, or pass an MXArray"
+            )
+    return {each.name: Note(format=_notes.PLAIN) for each in others}
+
+
+def _places(headers: Headers) -> list[Headers]:
+    """A file must load both where it is written, and with no config beside it."""
+    return [headers, headers._replace(configs=Configs(None))]
 
 
 def _as_metadata(metadata: Any) -> dict[str, str]:

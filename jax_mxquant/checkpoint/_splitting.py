@@ -17,7 +17,6 @@ from jax_mxquant.checkpoint._pairing import Weight
 
 def choose(name: str, tensors: Checkpoint, layout: str | None, marks: Marks) -> Weight:
     q, remembered = tensors[name], tensors.convention(name)
-    array.parts(q)
     if remembered and layout is None:
         # Without its mark, a weight's order of bytes would be misread.
         is_marked = remembered.evidence is Evidence.MARK
@@ -86,8 +85,6 @@ def split(weight: Weight, origin: Checkpoint) -> dict[str, tuple[Type, Any]]:
         data = convention.packed_as.encode(np.asarray(data))
     if convention.swizzle:
         scale = _packings.swizzle(np.asarray(scale).reshape(convention.swizzled_as(q.shape)))
-        if scale.size != types[1].nbytes:
-            types[1] = types[1]._replace(shape=scale.shape)
     values = [data, scale]
     if convention.tensor_scale:
         scales = tensor_scales(weight.name, q)

@@ -85,10 +85,18 @@ NOT_UNDERSTOOD = {
 
 
 @pytest.mark.parametrize("case", NOT_UNDERSTOOD)
-def test_what_is_not_understood_stays_as_it_is(case, tmp_path):
+def test_what_is_not_understood_stays_as_it_is(case, tmp_path, file, elsewhere):
     sample = NOT_UNDERSTOOD[case]
-    loaded = checkpoint.load(sample.write(tmp_path))
-    assert_same_bytes(dict(loaded), {f"l.{name}": each for name, each in sample.tensors.items()})
+    checkpoint.save(elsewhere, checkpoint.load(sample.write(tmp_path)))
+    assert contents(elsewhere)[1] == contents(file)[1]
+    for loaded in map(checkpoint.load, (file, elsewhere)):
+        assert_same_bytes(dict(loaded), {f"l.{name}": x for name, x in sample.tensors.items()})
+
+
+def test_scales_that_belong_to_no_array_cannot_join_one(tmp_path, file):
+    loaded = checkpoint.load(SAMPLES["MiniMax"].write(tmp_path))
+    with pytest.raises(ValueError, match=r"'l\.weight' would not load back"):
+        checkpoint.save(file, loaded | {"l.weight_scale": FP4.tensors["weight_scale"]})
 
 
 @pytest.mark.parametrize(("kind", "is_read"), [("W4A8_MXFP4", True), ("W4A8_AWQ", False)])

@@ -67,7 +67,7 @@ def test_a_model_loads_and_saves_as_safetensors(model, file):
     assert_model(loaded)
     assert loaded.metadata["general.architecture"] == "llama"
     assert json.loads(loaded.metadata["tokens"]) == ["a", "é"]
-    assert json.loads(loaded.metadata["gguf.tensor_types"]) == {"other.weight": "Q8_0"}
+    assert json.loads(loaded.metadata["gguf.tensor_types"])["other.weight"] == "Q8_0"
     assert checkpoint.inspect(model)["up.weight"].shape == (2, 16, 192)
     checkpoint.save(file, loaded)
     assert_model(checkpoint.load(file))
