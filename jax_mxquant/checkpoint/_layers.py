@@ -114,7 +114,10 @@ def why_refused(config: Mapping[str, Any], format: Format) -> str | None:
     """No choice of layers helps here."""
     kinds = set(_model_types(config))
     if kinds & _families.CONV1D:
-        return "its matrices are in Conv1D modules, and only torch.nn.Linear can be compressed"
+        return (
+            "its matrices are in Conv1D modules, and only those of torch.nn.Linear can be "
+            "compressed, whatever `select` or --skip choose"
+        )
     if kinds & _families.MISREAD:
         return "transformers would not load its layers rightly once they are compressed"
     if kinds & _families.ONLY_MXFP8 and format.packed:

@@ -56,6 +56,7 @@ def assert_same_model(cls, folder, format, **options):
     torch.manual_seed(0)
     converted = cls.from_pretrained(folder / "target", **options)
     got = tiny.outputs(converted)
+    tiny.outputs(plain)  # Some routers change their dtype when they first run.
     expected = plain.state_dict()
     weights = {name: converted.state_dict()[name] for name in expected}
     # compressed-tensors divides where we multiply, which rounds some ties to the next bfloat16.
