@@ -1,6 +1,6 @@
 """Converts a 4 GB Llama from the page cache, beside compressed-tensors. Needs the extra `interop`.
 
-Ours is the whole command in a new process: starting, compiling, reading, and writing to the disk.
+Ours is the first call in a new process: compiling, reading, quantizing and writing to the disk.
 Theirs is only choosing scales and compressing, for one layer that is already in memory.
 """
 
@@ -34,10 +34,13 @@ THEIR_NAMES = {
     "nvfp4": "nvfp4-pack-quantized",
 }
 # A child's own count would start from that of this process.
-COMMAND = """
-from jax_mxquant._cli.command import main
-main()
-print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
+PROGRAM = """
+import sys, time
+from jax_mxquant import checkpoint
+start = time.perf_counter()
+checkpoint.convert(*sys.argv[1:])
+peak = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
+print(time.perf_counter() - start, peak)
 """
 
 
@@ -48,14 +51,15 @@ def write(folder: Path, layer: dict[str, np.ndarray]) -> None:
         safetensors.numpy.save_file(tensors, folder / f"model-{number}-of-{LAYERS}.safetensors")
 
 
-def ours(source: Path, target: Path, format: str) -> tuple[float, float]:
-    """Seconds, and the peak of resident memory in GB."""
-    command = [sys.executable, "-c", COMMAND, "convert", source, target, "--format", format]
+def ours(source: Path, target: Path, format: str) -> tuple[float, float, float]:
+    """Seconds in the call, seconds in the whole process, and its peak of resident memory in GB."""
+    command = [sys.executable, "-c", PROGRAM, source, target, format]
     start = time.perf_counter()
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    seconds = time.perf_counter() - start
+    process = time.perf_counter() - start
     shutil.rmtree(target)
-    return seconds, int(printed.split()[-1]) * 1024 / 1e9
+    call, peak = map(float, printed.split()[-2:])
+    return call, process, peak * 1024 / 1e9
 
 
 def theirs(layer: dict[str, np.ndarray], format: str) -> float:
@@ -88,11 +92,12 @@ def main() -> None:
                 (ours(Path(source), Path(scratch, format), format), theirs(layer, format))
                 for _ in range(3)
             ]
-            (seconds, memory), their_seconds = map(min, zip(*rounds, strict=True))
-            our_rate, their_rate = LAYERS * megabytes / seconds, megabytes / their_seconds
+            (call, process, memory), their_seconds = map(min, zip(*rounds, strict=True))
+            our_rate, their_rate = LAYERS * megabytes / call, megabytes / their_seconds
             print(
-                f"{format}: convert {our_rate:.0f} MB/s in {memory:.2f} GB, compressed-tensors "
-                f"{their_rate:.0f} MB/s: {our_rate / their_rate:.1f} times"
+                f"{format}: convert {our_rate:.0f} MB/s ({our_rate * call / process:.0f} with "
+                f"imports) in {memory:.2f} GB, compressed-tensors {their_rate:.0f} MB/s: "
+                f"{our_rate / their_rate:.1f} times"
             )
 
 

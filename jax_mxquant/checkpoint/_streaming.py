@@ -1,5 +1,8 @@
 """Quantizes a model into shards, of which two at most are in memory."""
 
+import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -43,7 +46,7 @@ class Job(NamedTuple):
                 if saves:
                     saves[-1].result()
                 paths.append(folder / f"{number}.shard")
-                saves.append(writer.submit(save, paths[-1], tensors, metadata=metadata))
+                saves.append(writer.submit(_save_shard, paths[-1], tensors, metadata))
             saves[-1].result()
         return paths
 
@@ -89,6 +92,14 @@ class Job(NamedTuple):
             if _has_nan(part):
                 raise ValueError(f"{self.source.folder}: {name!r} holds NaN or infinity")
             yield name, part
+
+
+def _save_shard(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
+    save(path, tensors, metadata=metadata)
+    # It is on the disk. Its pages now serve the next shard, and do not crowd out the source's.
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), path.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _has_nan(q: MXArray) -> bool:
