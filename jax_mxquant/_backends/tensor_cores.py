@@ -109,12 +109,15 @@ def _operands(side: Side, operand: Any, size: int) -> tuple[Array, Array]:
         x = lax.optimization_barrier(side.folded(operand, pads=True, multiple=size))
         blocks = side.folded(arrays.first(operand, -(-side.run // size), side.blocked_axis))
         return x, jnp.ones(blocks.shape, jnp.bfloat16)  # XLA fuses no other scale for bfloat16.
-    data, scale = lax.optimization_barrier(
-        (side.folded(operand.data.view(jnp.uint8), pads=True), side.scales(operand))
+    data, element = (
+        side.folded(operand.data.view(jnp.uint8), pads=True),
+        _ELEMENTS[side.format.name],
     )
-    elements = lax.bitcast_convert_type(data, _ELEMENTS[side.format.name])
-    scale = scale.view(side.format.scale.dtype)
-    return arrays.merge(elements, -1) if side.format.packed else elements, scale
+    scale = side.scales(operand).view(side.format.scale.dtype)
+    if not side.format.packed:
+        return lax.optimization_barrier((data.view(element), scale))
+    data, scale = lax.optimization_barrier((data, scale))
+    return arrays.merge(lax.bitcast_convert_type(data, element), -1), scale
 
 
 def _line_factors(side: Side, operand: Any) -> Array:
