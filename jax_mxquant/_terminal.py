@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import tqdm
 
@@ -41,13 +42,10 @@ def by_reason(reasons: dict[str, str]) -> list[str]:
     return lines
 
 
-def progress(total_bytes: int) -> tqdm.tqdm:
-    """A bar on standard error, for jobs that take more than a moment."""
-    return tqdm.tqdm(
-        total=total_bytes,
-        unit="B",
-        unit_scale=True,
-        delay=_QUIET_SECONDS,
-        mininterval=1,
-        leave=False,
-    )
+def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm.tqdm:
+    """A bar on standard error, by default only for jobs that take more than a moment."""
+    return tqdm.tqdm(items, **{"delay": _QUIET_SECONDS, "mininterval": 1, "leave": False} | options)
+
+
+def progress_in_bytes(total: int) -> tqdm.tqdm:
+    return progress(total=total, unit="B", unit_scale=True)

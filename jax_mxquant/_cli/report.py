@@ -74,7 +74,7 @@ def _powers(
     sizes = {group: sum(types[name].nbytes for name in group) for group in labels}
     powers: dict[str, dict[str, Power]] = {label: {} for label in formats}
     reader = Reader(catalog.tensors)
-    with _terminal.progress(sum(sizes.values())) as bar:
+    with _terminal.progress_in_bytes(sum(sizes.values())) as bar:
         for group in labels:
             with reader:
                 joined, spans = reader.joined(group)

@@ -124,7 +124,7 @@ def run(path: Path | None) -> None:
     matrices = _example() if path is None else _matrices(path)
     totals = [Totals(format) for format in vendor.DST_TYPES]
     bytes_before = sum(matrix.nbytes for matrix in matrices.values())
-    with _terminal.progress(bytes_before) as bar:
+    with _terminal.progress_in_bytes(bytes_before) as bar:
         for name, (nbytes, load) in matrices.items():
             tensor = load()
             # Its error was made when it was quantized, and the original is gone.

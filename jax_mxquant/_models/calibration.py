@@ -15,9 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
-from tqdm import tqdm
 
-from jax_mxquant import _compat
+from jax_mxquant import _compat, _terminal
 from jax_mxquant._arrays.quantization import dequantize
 from jax_mxquant._backends import sharding
 from jax_mxquant._models.following import Plan, Site
@@ -91,7 +90,7 @@ def calibrate(
             weights[leaf] = _Numbered(weights[leaf], own + jnp.zeros_like(weights[leaf], jnp.int32))
         Program(traced.jaxpr, plan, recorder)(None, *weights, constants=constants)
 
-    with tqdm(desc="calibrating", unit=" products", leave=False) as progress:
+    with _terminal.progress(desc="calibrating", unit=" products") as progress:
         recorder = _Recorder(leaves, firsts, progress)
         weights = [
             dequantize(each.value) if each.is_stored else each.value for each in traced.leaves

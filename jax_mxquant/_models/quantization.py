@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
+from jax_mxquant import _terminal
 from jax_mxquant._arrays import arguments, array
 from jax_mxquant._arrays.array import MXArray
 from jax_mxquant._arrays.quantization import quantize
@@ -18,8 +18,6 @@ from jax_mxquant._numerics import packing
 from jax_mxquant._spec.formats import FLOAT_DTYPES, FormatLike, as_format
 from jax_mxquant._spec.products import Axes
 from jax_mxquant._spec.schemes import Blocks, Scheme, Shape
-
-_QUIET_SECONDS = 3  # Shorter work shows no progress.
 
 
 def quantize_weights(
@@ -63,7 +61,7 @@ def quantize_weights(
     found.warn_of_lost(traced.leaves, "quantize_weights cannot see all products of some weights:")
 
     stored = {}
-    for leaf, (axes, *_) in tqdm(parts.items(), "rounding", delay=_QUIET_SECONDS, leave=False):
+    for leaf, (axes, *_) in _terminal.progress(parts.items(), desc="rounding"):
         weight = traced.leaves[leaf].value
         stored[leaf] = quantize(weight, format, axis=axes.summed[-1], scale_rule=rule)
     if method == "gptq":
@@ -75,7 +73,7 @@ def quantize_weights(
         }
         inputs = calibration.calibrate(traced, found.plan, layouts)
         scheme = Scheme(known, Blocks((-2,), known.block_size), rule)
-        with tqdm(desc="GPTQ", total=len(inputs), unit=" matrices") as progress:
+        with _terminal.progress(desc="GPTQ", total=len(inputs), delay=0, leave=True) as progress:
             for leaf, layout in layouts.items():
                 own = {i: inputs.pop((leaf, i)) for i in range(layout.count) if (leaf, i) in inputs}
                 weight = traced.leaves[leaf].value

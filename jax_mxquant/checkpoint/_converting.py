@@ -72,7 +72,7 @@ def run(
     copied, omitted = source.other_files()
     before = sum(type.nbytes for type in source.types.values())
 
-    with _drafts.new_folder(target) as draft, _terminal.progress(before) as bar:
+    with _drafts.new_folder(target) as draft, _terminal.progress_in_bytes(before) as bar:
         for file in copied:
             (draft / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / file, draft / file)
