@@ -1,4 +1,4 @@
-"""A benchmark case: our call, qwix's, and one pass over the same bytes."""
+"""A benchmark case: our call, the peers', and one pass over the same bytes."""
 
 import dataclasses
 import functools
@@ -20,6 +20,11 @@ _QWIX_TYPES = {
     ("e4m3fn", 16): "mxfp8_16",
     ("e2m1", 32): "mxfp4",
     ("nvfp4", 16): "nvfp4",
+}
+_TORCHAO_TYPES = {
+    ("e4m3fn", 32): "float8_e4m3fn",
+    ("e2m1", 32): "float4_e2m1fn_x2",
+    ("nvfp4", 16): "float4_e2m1fn_x2",
 }
 QUANTIZING = ("operator", "quantize")
 
@@ -80,6 +85,11 @@ class Case:
         function = mx.dynamic_mx_quant if self.call == "operator" else getattr(mx, self.call)
         return self._through_interface(lambda x: function(x, format, **options), x)
 
+    def peers(self) -> dict[str, Callable[[], Any]]:
+        qwix = self.qwix()
+        calls = {"qwix": qwix and qwix.jitted(), "torchao": self.torchao()}
+        return {name: call for name, call in calls.items() if call}
+
     def qwix(self) -> Program | None:
         """None where qwix is not installed, or cannot do the case."""
         qtype = _QWIX_TYPES.get((self.format, self.block_size))
@@ -117,6 +127,41 @@ class Case:
         except ValueError:  # a ragged shape
             return None
         return program
+
+    def torchao(self) -> Callable[[], Any] | None:
+        """Compiled. None where torchao is not installed, or cannot do the case."""
+        is_whole = self.shape[-1] % self.block_size == 0 and math.prod(self.shape) >= 10**6
+        is_plain = (self.walk, self.round_mode, self.interface) == ("rows", "rint", "jit")
+        is_known = (self.format, self.block_size) in _TORCHAO_TYPES and self.dtype != "float16"
+        is_here = importlib.util.find_spec("torchao") and jax.default_backend() == "cpu"
+        if not (is_here and is_whole and is_plain and is_known):
+            return None
+        import torch
+        from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+
+        element, dtype = (
+            getattr(torch, name)
+            for name in (_TORCHAO_TYPES[self.format, self.block_size], self.dtype)
+        )
+
+        def quantize(x: Any) -> Any:
+            if self.format != "nvfp4":
+                return mx_tensor.to_mx(x, element, 32)
+            scale = nvfp4_tensor.per_tensor_amax_to_scale(x.abs().max())
+            return scale, nvfp4_tensor.nvfp4_quantize(x, 16, scale)
+
+        def dequantize(scale: Any, data: Any) -> Any:
+            return mx_tensor.to_dtype(data, scale, element, 32, dtype)
+
+        x = torch.tensor(np.asarray(normal(self.shape, self.dtype), np.float32)).to(dtype)
+        torch.compiler.reset()  # or the second shape would get a slower, dynamic program
+        if self.call in QUANTIZING:
+            return partial(torch.compile(quantize), x)
+        if self.call == "dequantize" and self.format != "nvfp4":
+            return partial(torch.compile(dequantize), *quantize(x))
+        if self.call == "fake_quantize" and self.format != "nvfp4":
+            return partial(torch.compile(lambda x: dequantize(*quantize(x))), x)
+        return None
 
     def one_pass(self) -> Program:
         """Reads as many bytes as the elements in, and writes as many as the elements out.

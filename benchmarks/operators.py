@@ -1,4 +1,4 @@
-"""The headline: both operators on bfloat16, beside qwix and one pass over the same bytes."""
+"""Quantizes bfloat16 to each kind of format, beside qwix and compiled torchao if installed."""
 
 import argparse
 
@@ -9,21 +9,31 @@ from timing import best_times, machine
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--size", type=int, default=4096 if jax.default_backend() == "cpu" else 16384
+    )
     parser.add_argument("--backend", help="such as gpu (default: the package's choice)")
-    parser.add_argument("--size", type=int, help="default: 4096 on a CPU, otherwise 16384")
     options = parser.parse_args()
-    size = options.size or (4096 if jax.default_backend() == "cpu" else 16384)
-    print(f"{size} x {size}, {machine()}, milliseconds")
-    print(f"{'':15}{'ours':>9}{'one pass':>9}{'qwix':>9}{'speed-up':>9}")
-    for format in ("e4m3fn", "e2m1"):
-        for walk in ("rows", "columns", "tiles"):
-            case = Case("operator", format, walk, (size, size))
-            programs = [case.ours(options.backend), case.one_pass(), case.qwix()]
-            times = best_times([each.jitted() for each in programs if each], rounds=11)
-            speed_up = f"{times[2] / times[0]:8.1f}x" if programs[2] else ""
-            print(
-                f"{format:7}{walk:8}" + "".join(f"{1e3 * each:9.3f}" for each in times) + speed_up
-            )
+    shape, walks = (options.size,) * 2, ("rows", "columns", "tiles")
+    cases = [Case("operator", f, walk, shape) for f in ("e4m3fn", "e2m1") for walk in walks]
+    if not options.backend:
+        cases += [
+            Case("quantize", "mxint8", shape=shape),
+            Case("quantize", "nvfp4", shape=shape, block_size=16),
+        ]
+    print(f"{machine()}, milliseconds")
+    for case in cases:
+        calls = {"ours": case.ours(options.backend).jitted(), "a pass": case.one_pass().jitted()}
+        calls |= case.peers()
+        times = dict(zip(calls, best_times(list(calls.values()), rounds=10), strict=True))
+        peers = [times[name] for name in ("qwix", "torchao") if name in times]
+        lead = [f"{min(peers) / times['ours']:.1f}x the faster peer"] if peers else []
+        print(
+            f"{case!s:40}",
+            *(f"{name} {1e3 * time:.2f}" for name, time in times.items()),
+            *lead,
+            sep="   ",
+        )
 
 
 if __name__ == "__main__":

@@ -170,7 +170,11 @@ def fusion_barrier(x: Array) -> Array:
     """x, across which XLA's CPU backend does not fuse."""
     if jax.__version_info__ >= (0, 11):
         return lax.optimization_barrier(x)
-    # Older XLA fuses across a barrier, but not across a loop, even one that never runs.
+    return loop_barrier(x)  # Older XLA fuses across a barrier.
+
+
+def loop_barrier(x: Array) -> Array:
+    """XLA neither fuses across a loop, even one that never runs, nor changes the layout."""
     never = lax.optimization_barrier(jnp.array(False))
     _, x = lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))
     return x

@@ -54,6 +54,8 @@ def is_integer(value: object) -> bool:
 
 
 def as_input(x: Input, argument: str = "x") -> Array:
+    if isinstance(x, Array) and x.dtype in _FLOAT_DTYPES:
+        return x
     if isinstance(x, (list, tuple)):
         x = jnp.asarray(x, jnp.float32)
     elif hasattr(type(x), "__jax_array__") or (isinstance(x, np.ndarray) and x.dtype == np.float64):
@@ -95,7 +97,8 @@ def as_axis(axis: Any, ndim: int) -> int:
     return int(axis) % ndim - ndim
 
 
-def as_order(given: tuple[Any, ...], ndim: int) -> tuple[int, ...]:
+@remembered
+def as_order(ndim: int, *given: Any) -> tuple[int, ...]:
     """The arguments of a `transpose` method."""
     axes = _spread(given)
     if not axes or axes[0] is None:
@@ -106,7 +109,8 @@ def as_order(given: tuple[Any, ...], ndim: int) -> tuple[int, ...]:
     return order
 
 
-def as_shape(given: tuple[Any, ...], old: Shape) -> Shape:
+@remembered
+def as_shape(old: Shape, *given: Any) -> Shape:
     """The arguments of a `reshape` method."""
     shape: list[Any] = [
         n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in _spread(given)

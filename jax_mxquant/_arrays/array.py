@@ -1,6 +1,5 @@
 """`MXArray`: elements and scales that travel as one pytree."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -202,7 +201,7 @@ class MXArray:
     def transpose(self, *axes: Any) -> "MXArray":
         """The same values with the axes in another order, as for a JAX array."""
         source, earlier = transposed_from(self)
-        order = tuple(earlier[axis] for axis in arguments.as_order(axes, self.ndim))
+        order = tuple([earlier[axis] for axis in arguments.as_order(len(earlier), *axes)])
         if order == tuple(range(self.ndim)):
             return source
         result = of(shaping.transpose(contents(source), order))
@@ -212,7 +211,7 @@ class MXArray:
 
     def reshape(self, *shape: Any) -> "MXArray":
         """The same values in another shape, in which each block lies along one axis."""
-        return of(shaping.reshape(contents(self), arguments.as_shape(shape, self.shape)))
+        return of(shaping.reshape(contents(self), arguments.as_shape(self.shape, *shape)))
 
     if TYPE_CHECKING:  # The products set these.
 
@@ -257,10 +256,9 @@ class MXArray:
         return self
 
 
-@dataclasses.dataclass(frozen=True)
 class _Place:
-    array: MXArray
-    index: Any = ...
+    def __init__(self, array: MXArray, index: Any = ...) -> None:
+        self.array, self.index = array, index
 
     def __getitem__(self, index: Any) -> "_Place":
         return _Place(self.array, index)
@@ -286,7 +284,8 @@ def parts(q: MXArray) -> tuple[Stored, Encoding]:
 
 
 def contents(q: MXArray) -> Parts:
-    return Parts(*parts(q))
+    """They are checked only when a move is traced, so that an eager call is quick."""
+    return Parts(q._stored, q._encoding)
 
 
 def of(contents: Parts) -> MXArray:

@@ -1,8 +1,7 @@
 """Reads and writes stored values at an index, in whole blocks."""
 
-import dataclasses
+import functools
 import operator
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,21 +18,21 @@ from jax_mxquant._spec.requests import Quantize
 from jax_mxquant._spec.schemes import Blocks, Scheme, Shape
 
 _WHOLE = None, None, None
+_DYNAMIC = "dynamic"
 
 
 class _Item(NamedTuple):
     """One entry of an index. Integers and arrays travel apart, so that they compile once."""
 
     axis: int | None  # None for `None`, a bool and an `...` that stands for nothing
-    static: Any = None  # one of those, or a slice's three numbers
+    static: Any  # one of those, a slice's three numbers, or `_DYNAMIC`
 
     @property
     def is_dynamic(self) -> bool:
-        return self.axis is not None and self.static is None
+        return self.static == _DYNAMIC
 
 
-@dataclasses.dataclass(frozen=True)
-class _Index:
+class _Index(NamedTuple):
     items: tuple[_Item, ...]  # with one for each axis
     shape: Shape
 
@@ -70,7 +69,7 @@ class _Index:
         def shape(extra: int) -> Shape:
             lengths = [n + extra * (axis in blocked) for axis, n in enumerate(self.shape)]
             whole = [i._replace(static=_WHOLE) if i.axis in blocked else i for i in self.items]
-            index = dataclasses.replace(self, items=tuple(whole)) if extra else self
+            index = self._replace(items=tuple(whole)) if extra else self
             values = jax.ShapeDtypeStruct(lengths, np.uint8)
             unplaced = jax.tree.map(lambda i: jax.ShapeDtypeStruct(i.shape, i.dtype), dynamic)
             ones = (1,) * len(lengths)
@@ -189,65 +188,67 @@ def _as_stored(value: Parts | Array, q: Parts, shape: Shape, blocks: Blocks) -> 
 
 
 def _parse(q: Parts, given: Any) -> tuple[_Index, list[Any]]:
+    outline: list[Any] = []
+    dynamic: list[Any] = []
+    masks: list[tuple[int, int]] = []  # the number of a dynamic entry, and its mask's length
+    for entry in given if isinstance(given, tuple) else (given,):
+        if isinstance(entry, slice):
+            outline.append((_as_bound(entry.start), _as_bound(entry.stop), _as_bound(entry.step)))
+        elif entry is None or entry is Ellipsis:
+            outline.append(entry)
+        else:
+            entry = np.asarray(entry) if isinstance(entry, list | tuple | bool) else entry
+            is_mask = not isinstance(entry, int) and getattr(entry, "dtype", None) == np.bool_
+            parts = (np.nonzero(entry) if entry.ndim else ()) if is_mask else (entry,)
+            masks += enumerate(entry.shape, len(dynamic)) if is_mask else ()
+            outline += [_DYNAMIC] * len(parts) or [bool(entry)]
+            dynamic += parts
     shape = q.shape
-    entries = [
-        np.asarray(entry) if isinstance(entry, list | tuple) else entry
-        for entry in (given if isinstance(given, tuple) else (given,))
-    ]
-    spare = len(shape) - sum(map(_axes_taken, entries))
-    dots = sum(entry is Ellipsis for entry in entries)
-    if spare < 0 or dots > 1:
-        raise IndexError(f"an index may cover each axis of {q} once; got {given!r}")
-    axes, items, dynamic = iter(range(len(shape))), [], []
-    for entry in entries + [Ellipsis] * (spare and not dots):
-        for axis, part in _by_axis(q, entry, axes, spare):
-            if axis is None or isinstance(part, tuple):
-                items.append(_Item(axis, part))
-            else:
-                items.append(_Item(axis))
-                dynamic.append(part)
-    index = _Index(tuple(items), shape)
-    for axis in q.blocked:
-        if not index.takes_whole(axis, q.encoding.blocks.size):
-            raise ShapingError(
-                f"along axis {axis} of {q}, an index must be a slice of whole blocks with step 1; "
-                f"got {given!r}. Dequantize first."
-            )
+    index, axes = _laid_out(tuple(outline), shape, q.encoding.blocks)
+    for number, length in masks:
+        if length != shape[axes[number]]:
+            raise IndexError(f"a mask must be as long as axis {axes[number]} of {q}; got {length}")
+    for entry, axis in zip(dynamic, axes, strict=True):
+        is_known = isinstance(entry, int | np.integer) and isinstance(shape[axis], int)
+        if is_known and not -shape[axis] <= entry < shape[axis]:  # JAX would clamp or drop it.
+            raise IndexError(f"index {entry} is out of range for axis {axis} of {q}")
     return index, dynamic
 
 
-def _is_mask(entry: Any) -> bool:
-    return isinstance(entry, bool) or getattr(entry, "dtype", None) == np.bool_
-
-
-def _axes_taken(entry: Any) -> int:
-    return np.ndim(entry) if _is_mask(entry) else int(entry is not None and entry is not Ellipsis)
-
-
-def _by_axis(q: Parts, entry: Any, axes: Iterator[int], spare: int) -> list[tuple[int | None, Any]]:
-    """What an entry does to each of the next axes."""
-    if entry is Ellipsis and spare:
-        return [(next(axes), _WHOLE) for _ in range(spare)]
-    if not _axes_taken(entry):
-        return [(None, bool(entry) if _is_mask(entry) else entry)]
-    own = [next(axes) for _ in range(_axes_taken(entry))]
-    lengths = tuple(q.shape[axis] for axis in own)
-    if _is_mask(entry):
-        if entry.shape != lengths:
-            raise IndexError(f"a mask must have shape {lengths} for {q}; got {entry.shape}")
-        return list(zip(own, np.nonzero(entry), strict=True))
-    if isinstance(entry, slice):
-        return [(own[0], tuple(map(_as_bound, (entry.start, entry.stop, entry.step))))]
-    is_known = arguments.is_integer(entry) and not jax.export.is_symbolic_dim(lengths[0])
-    if is_known and not -lengths[0] <= entry < lengths[0]:  # JAX would clamp or drop it in silence.
-        raise IndexError(f"index {entry} is out of range for axis {own[0]} of {q}")
-    return [(own[0], entry)]
+@functools.lru_cache(maxsize=1024)
+def _laid_out(outline: tuple[Any, ...], shape: Shape, blocks: Blocks) -> tuple[_Index, list[int]]:
+    """The index, and the axis of each of its dynamic entries."""
+    spare = len(shape) - sum(isinstance(entry, tuple | str) for entry in outline)
+    dots = outline.count(...)
+    if spare < 0 or dots > 1:
+        raise IndexError(
+            f"an index may cover each of the {len(shape)} axes of this MXArray once, with at most "
+            f"one '...'; got {len(shape) - spare} entries and {dots} of those"
+        )
+    axes, items = iter(range(len(shape))), []
+    for entry in outline + (...,) * (spare and not dots):
+        if entry is Ellipsis and spare:
+            items += [_Item(next(axes), _WHOLE) for _ in range(spare)]
+        else:
+            items.append(_Item(next(axes) if isinstance(entry, tuple | str) else None, entry))
+    index = _Index(tuple(items), shape)
+    for axis in blocks.axes:
+        if not index.takes_whole(axis, blocks.size):
+            item = index.along(axis)
+            raise ShapingError(
+                f"along axis {item.axis} of an MXArray of shape {shape} in {blocks}, an index must "
+                "be a slice of whole blocks with step 1; got "
+                f"{'integers' if item.is_dynamic else slice(*item.static)}. Dequantize first."
+            )
+    return index, [item.axis for item in items if item.axis is not None and item.is_dynamic]
 
 
 def _as_bound(bound: Any) -> Any:
+    if bound is None or type(bound) is int:
+        return bound
     if isinstance(bound, jax.core.Tracer):
         raise IndexError(
             f"a slice must have static bounds; got {bound}. For a traced start, index with "
             "start + jnp.arange(length)."
         )
-    return bound if bound is None or jax.export.is_symbolic_dim(bound) else operator.index(bound)
+    return bound if jax.export.is_symbolic_dim(bound) else operator.index(bound)

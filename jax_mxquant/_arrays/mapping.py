@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
+from jax_mxquant._arrays import leaves
 from jax_mxquant._backends import sharding
 from jax_mxquant._backends.xla.fusion import boundary
 from jax_mxquant._numerics import axes, packing
@@ -85,6 +86,8 @@ def remap(
       splits_lines: whether a line of blocks, which has one tensor scale, becomes several.
       joins_lines: whether several become one. The result must then pass through `settled`.
     """
+    for q in operands:
+        leaves.check(q.stored, q.encoding)
     like, (format, blocks, dtype, *_) = result_type(move, operands, *indices), operands[0].encoding
     shape, old = like.shape, range(-len(operands[0].shape), 0)
     new = Blocks(tuple(sorted(axis % len(shape) - len(shape) for axis in blocked)), blocks.size)
@@ -113,7 +116,7 @@ def remap(
         moved = move(per_block, spread, *indices)
         return moved if joins_lines else _first_of_each_line(moved, new)
 
-    def leaves(stored: list[Stored], *indices: Any) -> Stored:
+    def all_leaves(stored: list[Stored], *indices: Any) -> Stored:
         data, scales, lines = map(list, zip(*stored, strict=True))
         return Stored(
             elements(data, *indices),
@@ -122,7 +125,7 @@ def remap(
         )
 
     results = jax.tree.map(lambda x: sharding.result_type(like, x.shape, x.dtype), types)
-    stored = sharding.automatically(leaves, results, [q.stored for q in operands], *indices)
+    stored = sharding.automatically(all_leaves, results, [q.stored for q in operands], *indices)
     return Parts(stored, Encoding.of(format, new, dtype, shape))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_mxquant._arrays.mapping import Grain, Parts, ShapingError, coarse, remap, settled
-from jax_mxquant._backends.xla.transpose import transpose_packed
+from jax_mxquant._backends.xla.transpose import transpose_packed, transposed
 from jax_mxquant._spec.schemes import Shape
 
 _with_static_option = partial(jax.jit, static_argnums=1, inline=True)
@@ -25,7 +25,7 @@ def transpose(q: Parts, order: tuple[int, ...]) -> Parts:
         return jnp.moveaxis(swapped, -2, order.index(last))
 
     return remap(
-        lambda _, leaves: leaves[0].transpose(order),
+        lambda _, leaves: transposed(leaves[0], order),
         [q],
         [order.index(axis) for axis in q.blocked],
         keeps_pairs=order[-1] == last,
@@ -96,6 +96,7 @@ def concatenate(arrays: Sequence[Parts], axis: int) -> Parts:
 
 @_with_static_option
 def _concatenate(arrays: Sequence[Parts], axis: int) -> Parts:
+    _require_alike(arrays)
     blocks = arrays[0].encoding.blocks
     for q in arrays[:-1]:
         _require_whole_blocks(q, axis)
@@ -111,6 +112,7 @@ def _concatenate(arrays: Sequence[Parts], axis: int) -> Parts:
 @_with_static_option
 def stack(arrays: Sequence[Parts], axis: int) -> Parts:
     """`axis` is negative, and one of the result."""
+    _require_alike(arrays)
     blocked = [each - (each < axis + 1) for each in arrays[0].encoding.blocks.axes]
     return remap(lambda _, leaves: jnp.stack(leaves, axis), arrays, blocked, keeps_pairs=axis != -1)
 
@@ -127,6 +129,15 @@ def gathered(q: Parts, axis: int, gather: Callable[[Array], Array]) -> Parts:
         joins_lines=axis in blocks.axes,
     )
     return settled(joined)
+
+
+def _require_alike(arrays: Sequence[Parts]) -> None:
+    for q in arrays:
+        if q.encoding[:3] != arrays[0].encoding[:3]:
+            raise ValueError(
+                f"arrays must have one format, dtype and kind of block; got {arrays[0]} of "
+                f"{arrays[0].encoding.dtype}, and {q} of {q.encoding.dtype}"
+            )
 
 
 def _require_whole_blocks(q: Parts, axis: int) -> None:

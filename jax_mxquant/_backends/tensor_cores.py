@@ -1,6 +1,7 @@
 """Products on NVIDIA's tensor cores, through XLA's own `scaled_dot`."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,15 +32,15 @@ class TensorCores:
     takes_pairs: bool = False
 
     def refusal(self, request: Dot, sides: tuple[Side, Side], target: Target) -> str | None:
-        capability = target.capability or _HOPPER  # With no GPU at hand, the least that we serve.
-        if not _compat.has_scaled_dot_on_gpu() or capability < _HOPPER:
+        # With no GPU at hand, it is taken to be the least that we serve.
+        if not _compat.has_scaled_dot_on_gpu() or (target.capability or _HOPPER) < _HOPPER:
             return "it needs jax 0.12, and Hopper or newer"
         for side in sides:
             if side.format and (
                 side.format.name not in _ELEMENTS or side.block_size != side.format.block_size
             ):
                 return "it takes MXFP8, MXFP4 and NVFP4 in their own blocks"
-        if all(side.format for side in sides) and capability >= _BLACKWELL:
+        if _is_block_scaled(sides, target):
             return _block_scaled_refusal(request, sides)
         return _unpacking_refusal(request, sides)
 
@@ -61,13 +62,16 @@ class TensorCores:
             dimension_numbers=numbers,
             preferred_element_type=jnp.float32,
         )
-        is_block_scaled = (
-            all(side.format for side in sides) and (target.capability or 0) >= _BLACKWELL
-        )
         for number, side in enumerate(sides):
-            if side.format and (side.format.has_tensor_scale or not is_block_scaled):
+            if side.format and (
+                side.format.has_tensor_scale or not _is_block_scaled(sides, target)
+            ):
                 product *= jnp.expand_dims(_line_factors(side, pair[number]), -1 - number)
         return matrices.result(request, sides, product)
+
+
+def _is_block_scaled(sides: Sequence[Side], target: Target) -> bool:
+    return all(side.format for side in sides) and (target.capability or _HOPPER) >= _BLACKWELL
 
 
 def _block_scaled_refusal(request: Dot, sides: tuple[Side, Side]) -> str | None:

@@ -45,15 +45,18 @@ def _measure(path: Path, formats: dict[str, Format]) -> dict[str, Any]:
             types = {name: catalog.tensors[name].type for name in matrices.floats}
             choices[label] = _layers.estimate(types, format)
     powers = _powers(catalog, formats, choices)
+    figures = {
+        label: _figures(catalog, format, choices[label], powers[label])
+        for label, format in formats.items()
+    }
+    for label, own in figures.items():
+        spoiled = [f"{name!r} holds NaN or infinity" for name in own["not_finite"]]
+        own["refusal"] = refusals.get(label) or next(iter(spoiled), None)
     return {
         "checkpoint": str(path),
         "bytes": sum(map(catalog.nbytes, catalog.entries)),
         "already_quantized": [_stored(catalog, name) for name in matrices.mx + matrices.others],
-        "formats": {
-            label: _figures(catalog, format, choices[label], powers[label])
-            | {"refusal": refusals.get(label)}
-            for label, format in formats.items()
-        },
+        "formats": figures,
     }
 
 

@@ -80,7 +80,7 @@ def autocast(
         found.warn_of_lost(traced.leaves, "autocast leaves some products of weights as they are:")
         inputs = [Packed.of(leaf.value) if leaf.is_stored else leaf.value for leaf in traced.leaves]
         program = Program(traced.jaxpr, found.plan, multiply)
-        return traced.finish(plain(program(key if is_stochastic else None, *inputs)))
+        return traced.finish(plain(program(key if is_stochastic else None, *inputs)), found.origins)
 
     def products(params: Any, /, *args: Any, **kwargs: Any) -> list[SwitchedProduct]:
         traced = tracing.trace(fun, select, params, args, kwargs)

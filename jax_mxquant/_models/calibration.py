@@ -26,6 +26,8 @@ from jax_mxquant._models.tracing import Traced
 from jax_mxquant._spec.products import Axes
 from jax_mxquant._spec.schemes import Shape
 
+_LONGEST = 4  # times the median length of the tokens
+
 
 @dataclasses.dataclass(frozen=True)
 class Matrices:
@@ -100,6 +102,12 @@ def calibrate(
     return recorder.inputs
 
 
+def _capped(tokens: np.ndarray) -> np.ndarray:
+    """A token with a massive activation would be served at the cost of all the others."""
+    lengths = np.linalg.norm(tokens, axis=-1, keepdims=True)
+    return tokens * np.minimum(_LONGEST * np.median(lengths) / lengths, 1)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Numbered(StandIn):
@@ -151,7 +159,8 @@ class _Recorder:
             tokens = np.concatenate([batches[i] for i in np.flatnonzero(kinds == kind)])
             tokens = tokens[np.isfinite(tokens).all(-1) & tokens.any(-1)]
             if len(tokens) and channels[0] >= 0:
-                with np.errstate(over="ignore", invalid="ignore"):
+                with np.errstate(all="ignore"):
+                    tokens = _capped(tokens)
                     self._add_gram(channels, tokens.T @ tokens, len(tokens))
         self.progress.update()
 

@@ -4,7 +4,7 @@ A body is called as `body(key, *operands)`. It has the key of its own step, or N
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -147,7 +147,7 @@ def _alike(branches: list[Body]) -> list[Body]:
     return [functools.partial(run, branch) for branch in branches]
 
 
-def _custom_derivative(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequence[Any]:
+def _custom_jvp(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequence[Any]:
     """The values are the new body's, and the derivative is the user's."""
 
     @jax.custom_jvp
@@ -155,13 +155,10 @@ def _custom_derivative(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body)
         return body(key, *operands)
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        results, given = call(*primals), dict(enumerate(plain(primals[1])))
+        results = call(*primals)
         moving = {i: t for i, t in enumerate(tangents[1]) if isinstance(t, Array)}
-        _, derivatives = jax.jvp(
-            lambda own: _compat.bind(eqn, list((given | own).values())),
-            ({i: given[i] for i in moving},),
-            (moving,),
-        )
+        original, points = _of_some(eqn, primals[1], moving)
+        _, derivatives = jax.jvp(original, (points,), (moving,))
         return results, [
             jax.tree.map(_no_tangent, result) if isinstance(result, StandIn) else derivative
             for result, derivative in zip(results, derivatives, strict=True)
@@ -169,6 +166,39 @@ def _custom_derivative(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body)
 
     call.defjvp(jvp, symbolic_zeros=True)
     return call(key, operands)
+
+
+def _custom_vjp(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequence[Any]:
+    """Likewise."""
+
+    @jax.custom_vjp
+    def call(key: Any, operands: list[Any]) -> list[Any]:
+        return body(key, *operands)
+
+    def backward(operands: list[Any], gradients: list[Any]) -> Any:
+        places = range(eqn.params["num_consts"], len(operands))
+        moving = [i for i in places if _has_gradient(operands[i])]
+        results, pullback = jax.vjp(*_of_some(eqn, operands, moving))
+        pairs = zip(gradients, results, strict=True)
+        [found] = pullback([jnp.zeros_like(r) if isinstance(g, StandIn) else g for g, r in pairs])
+        return None, list(map(found.get, range(len(operands))))
+
+    call.defvjp(lambda key, operands: (body(key, *operands), operands), backward)
+    return call(key, operands)
+
+
+def _has_gradient(operand: Any) -> bool:
+    return not isinstance(operand, StandIn) and jnp.issubdtype(
+        jnp.result_type(operand), jnp.inexact
+    )
+
+
+def _of_some(eqn: JaxprEqn, operands: list[Any], places: Iterable[int]) -> tuple[Body, Any]:
+    """The original equation as a function of some operands, and those."""
+    given = dict(enumerate(plain(operands)))
+    return lambda own: _compat.bind(eqn, list((given | own).values())), {
+        i: given[i] for i in places
+    }
 
 
 def _no_tangent(leaf: Array) -> SymbolicZero:
@@ -184,8 +214,8 @@ RULES: dict[str, tuple[Callable[..., Sequence[Any]], tuple[str, ...]]] = {
     "scan": (_scan, ("jaxpr",)),
     "while": (_while, ("cond_jaxpr", "body_jaxpr")),
     "cond": (_cond, ("branches",)),
-    "custom_jvp_call": (_custom_derivative, ("call_jaxpr",)),
-    "custom_vjp_call": (_custom_derivative, ("call_jaxpr",)),
+    "custom_jvp_call": (_custom_jvp, ("call_jaxpr",)),
+    "custom_vjp_call": (_custom_vjp, ("call_jaxpr",)),
 }
 
 
@@ -193,6 +223,6 @@ def bodies(eqn: JaxprEqn) -> list[Any]:
     """The jaxprs that an equation calls, or none if weights cannot be followed into them."""
     rule, names = RULES.get(eqn.primitive.name, (None, ()))
     # Beside a custom derivative the new body runs too, which would repeat its effects.
-    if rule is _custom_derivative and _compat.has_effects(eqn):
+    if rule in (_custom_jvp, _custom_vjp) and _compat.has_effects(eqn):
         return []
     return jax.tree.leaves([eqn.params[name] for name in names])

@@ -89,6 +89,7 @@ class Findings:
     looked_up: set[int] = dataclasses.field(default_factory=set)
     lost: dict[int, str] = dataclasses.field(default_factory=dict)  # with where that happened
     plan: Plan = ()
+    origins: Sequence[int | None] = ()  # for each result, the leaf that it merely is
 
     def describe_lost(self, leaves: Sequence[tracing.Leaf]) -> str:
         places: dict[str, list[str]] = {}
@@ -109,8 +110,10 @@ def follow(traced: tracing.Traced) -> Findings:
         axes = tuple(frozenset([axis]) for axis in range(leaf.value.ndim))
         return Weight(frozenset([View(number, axes)]), leaf.is_stored) if leaf.is_weight else None
 
-    found = Findings()
-    found.plan, _ = _walk(traced.jaxpr, [mark(*each) for each in enumerate(traced.leaves)], found)
+    found, inputs = Findings(), [mark(*each) for each in enumerate(traced.leaves)]
+    found.plan, results = _walk(traced.jaxpr, inputs, found)
+    numbers = {mark: number for number, mark in enumerate(inputs) if mark}
+    found.origins = list(map(numbers.get, results))
     return found
 
 
@@ -162,7 +165,9 @@ def _product(eqn: JaxprEqn, operands: list[Mark], found: Findings) -> tuple[Any,
     typed = [*eqn.outvars, *(eqn.invars[side] for side in sides)]
     is_float = all(dtype_of(var) in FLOAT_DTYPES for var in typed)
     if not sides or not is_float or (product.is_ragged and RHS not in sides):
-        return _lose(eqn, [] if product.is_ours else operands, found)
+        # Two changed values are attention's, after a table of positions was added.
+        is_fine = product.is_ours or all(isinstance(mark, Changed) for mark in operands)
+        return _lose(eqn, [] if is_fine else operands, found)
     side = (
         RHS if product.is_ragged else max(sides, key=lambda each: (operands[each].is_stored, each))
     )
@@ -189,14 +194,18 @@ def _other(eqn: JaxprEqn, operands: list[Mark], found: Findings) -> tuple[None, 
         return None, [first.mapped(axes, old, shape_of(var)) for var in eqn.outvars]
     if equations.may_multiply(eqn):
         return _lose(eqn, operands, found)
-    if _ACTIVATION in operands:
-        return None, [_ACTIVATION] * len(eqn.outvars)
+    if name == "select_n" and all(isinstance(mark, Weight) for mark in operands[1:]):
+        return None, [_either(eqn, operands[1:])]  # which is what vmap makes of a `cond`
 
     def result(var: Any) -> Mark:
-        # What is broadcast is a bias or a gain, and what is reduced is a statistic.
-        size, keeps_all = math.prod(shape_of(var)), name in equations.RESIZES
+        """What is broadcast and added is a bias, and what is reduced is a statistic."""
+        size, is_resized = math.prod(shape_of(var)), name in equations.RESIZES
         pairs = zip(operands, eqn.invars, strict=True)
-        return _changed(eqn, [m for m, v in pairs if keeps_all or math.prod(shape_of(v)) == size])
+        whole = [mark for mark, own in pairs if is_resized or math.prod(shape_of(own)) == size]
+        if _ACTIVATION in whole:
+            return _ACTIVATION
+        changed = _changed(eqn, operands if name in ("mul", "div") else whole)
+        return changed or (_ACTIVATION if _ACTIVATION in operands else None)
 
     return None, list(map(result, eqn.outvars))
 

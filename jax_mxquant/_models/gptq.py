@@ -16,8 +16,9 @@ from jax import Array, lax
 from jax_mxquant._numerics import codec, floats, scales
 from jax_mxquant._spec.schemes import Scheme
 
-# Of the mean square of all channels. The paper's 1% carries over less well to other kinds of text.
+# Of the channels' mean square. The paper's 1% carries over less well to other kinds of text.
 _DAMPING = 0.1
+_OUTLIER = 100  # times the median. In that mean, a strong channel counts no more.
 
 
 @partial(jax.jit, static_argnums=0)
@@ -74,7 +75,8 @@ def _strongest_first(gram: Array, size: int) -> tuple[Array, Array]:
 
 def _shares(gram: Array, tokens: Array) -> Array:
     """R[j, k] / R[k, k]."""
-    gram /= jnp.diagonal(gram).mean()
+    live = jnp.where(jnp.diagonal(gram) > 0, jnp.diagonal(gram), jnp.nan)
+    gram /= jnp.nanmean(jnp.minimum(live, _OUTLIER * jnp.nanmedian(live)))
     diagonal = jnp.diagonal(gram)
     trusted = _beyond_chance(gram, tokens)
     damped = trusted * gram + jnp.diag((1 - trusted) * diagonal + _DAMPING)

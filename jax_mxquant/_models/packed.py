@@ -60,7 +60,7 @@ class Packed(StandIn):
             moved = itertools.dropwhile(lambda pair: pair[0] == pair[1], enumerate(order))
             return [dataclasses.replace(self, order=tuple(axis - len(order) for _, axis in moved))]
         if name == "convert_element_type":
-            return self._cast(eqn.params["new_dtype"], eqn.outvars[0].aval)
+            return self._cast(eqn.params["new_dtype"])
         if name in ("copy", "name", "pvary", "stop_gradient"):
             return [jax.tree.map(lambda leaf: _compat.bind(eqn, [leaf])[0], self)]
         if (moves := _moves(eqn)) is None:
@@ -76,7 +76,7 @@ class Packed(StandIn):
         except ShapingError:
             return None
 
-    def _cast(self, dtype: np.dtype, result: Any) -> list[Any] | None:
+    def _cast(self, dtype: np.dtype) -> list[Any] | None:
         encoding = self.parts.encoding
         if (
             dtype in FLOAT_DTYPES and encoding.dtype == np.float32

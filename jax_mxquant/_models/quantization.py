@@ -14,6 +14,7 @@ from jax_mxquant._arrays.quantization import quantize
 from jax_mxquant._models import calibration, following, gptq, tracing
 from jax_mxquant._models.calibration import Inputs, Matrices
 from jax_mxquant._models.following import Findings
+from jax_mxquant._models.trees import Copy
 from jax_mxquant._numerics import packing
 from jax_mxquant._spec.formats import FLOAT_DTYPES, FormatLike, as_format
 from jax_mxquant._spec.products import Axes
@@ -50,7 +51,9 @@ def quantize_weights(
         _require_values(params, args)
     traced = tracing.trace(fun, select, params, args, {})
     found = following.follow(traced)
-    parts = _parts_played(traced, found, skipped=found.looked_up if select is None else set())
+    parts = _parts_played(
+        traced, found, {*found.lost, *(found.looked_up if select is None else ())}
+    )
     if not parts and not any(use.site.is_stored for use in found.uses):
         tables = tracing.listed([traced.leaves[leaf].path for leaf in sorted(found.looked_up)])
         cause = f"Tables for lookups need select: {tables}." if found.uses and tables else ""
@@ -58,7 +61,7 @@ def quantize_weights(
             f"quantize_weights found nothing to quantize. {cause or traced.describe_weights()}"
             + found.describe_lost(traced.leaves)
         )
-    found.warn_of_lost(traced.leaves, "quantize_weights cannot see all products of some weights:")
+    found.warn_of_lost(traced.leaves, "quantize_weights leaves some weights as they are:")
 
     stored = {}
     for leaf, (axes, *_) in _terminal.progress(parts.items(), desc="rounding"):
@@ -78,10 +81,8 @@ def quantize_weights(
                 own = {i: inputs.pop((leaf, i)) for i in range(layout.count) if (leaf, i) in inputs}
                 weight = traced.leaves[leaf].value
                 stored[leaf] = _by_gptq(scheme, weight, stored[leaf], layout, own, progress)
-    leaves, tree = jax.tree.flatten(params, tracing.is_stored)
-    for leaf, q in stored.items():
-        leaves[traced.leaves[leaf].position] = q
-    return jax.tree.unflatten(tree, leaves)
+    replacements = {traced.leaves[leaf].keys: q for leaf, q in stored.items()}
+    return Copy((params,), replacements.get).tree[0]
 
 
 def _require_values(params: Any, args: Any) -> None:

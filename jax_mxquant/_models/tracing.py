@@ -2,30 +2,35 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import GetAttrKey, KeyPath, keystr
+from jax.tree_util import KeyPath
 
 from jax_mxquant._arrays.array import MXArray
 from jax_mxquant._arrays.quantization import dequantize
+from jax_mxquant._models import trees
+from jax_mxquant._models.trees import Assignment, Copy
 
 Select: TypeAlias = Callable[[str], bool] | None
 
 _LISTED = 8
+_HOLE = object()
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     """A leaf of the arguments that the jaxpr takes: a weight, or only the type of an array."""
 
-    position: int
-    path: str
+    keys: KeyPath
     value: Any
     is_weight: bool
+
+    @property
+    def path(self) -> str:
+        return trees.name_of(self.keys) or "params"
 
     @property
     def is_stored(self) -> bool:
@@ -36,8 +41,27 @@ class Leaf:
 class Traced:
     jaxpr: Any
     leaves: list[Leaf]
-    finish: Callable[[Sequence[Any]], Any]  # from the jaxpr's results to what `fun` returns
     unselected: list[str]
+    # What `fun` returns, and what it assigns, with a hole for each result of the jaxpr.
+    tree: Any
+    results: list[Any]
+    assignments: list[Assignment]
+
+    def finish(self, computed: Sequence[Any], origins: Sequence[int | None]) -> Any:
+        """Given the jaxpr's results, and for each the number of the leaf that it merely is."""
+        rest = zip(computed, origins, strict=True)
+        result = self.tree.unflatten(next(rest)[0] if e is _HOLE else e for e in self.results)
+        stored = {leaf.keys: number for number, leaf in enumerate(self.leaves) if leaf.is_stored}
+        for assignment in self.assignments:
+            filled = [next(rest) if each is _HOLE else (each, None) for each in assignment.leaves]
+            if assignment.path not in stored:
+                assignment.make([value for value, _ in filled])
+            elif [origin for _, origin in filled] != [stored[assignment.path]]:
+                raise TypeError(
+                    f"fun assigns floats to the MXArray {trees.name_of(assignment.path)!r}. Return "
+                    "them, and store them outside autocast with .at[...].set"
+                )
+        return result
 
     def describe_weights(self) -> str:
         """For an error that says that none of them was of use."""
@@ -65,67 +89,39 @@ def check(fun: Any, select: Any) -> None:
 
 
 def trace(fun: Callable[..., Any], select: Select, params: Any, args: Any, kwargs: Any) -> Traced:
-    given = params, args, kwargs
-    keyed, tree = jax.tree.flatten_with_path(given, is_stored)
-    values, leaves, unselected = [value for _, value in keyed], [], []
-    for position, (keys, value) in enumerate(keyed):
+    given, leaves, unselected = (params, args, kwargs), [], []
+
+    def note(keys: KeyPath, value: Any) -> Any:
         is_weight = is_stored(value)
         if keys[0].idx == 0 and _is_matrix(value):
-            is_weight = select is None or bool(select(_path(keys)))
-            unselected += [_path(keys)] * (not is_weight)
+            is_weight = select is None or bool(select(trees.name_of(keys)))
+            unselected.extend([trees.name_of(keys)] * (not is_weight))
         if is_weight or isinstance(value, jax.ShapeDtypeStruct):
-            leaves.append(Leaf(position, _path(keys), value, is_weight))
-    outcome: dict[str, Any] = {}
+            leaves.append(Leaf(keys, value, is_weight))
+        return value
+
+    Copy(given, note)
+    outline: list[Any] = []
 
     def flat(*inputs: Any) -> list[Any]:
-        own = list(values)
-        for leaf, value in zip(leaves, inputs, strict=True):
-            own[leaf.position] = value
-        params, args, kwargs = arguments = jax.tree.unflatten(tree, own)
-        before = dict(jax.tree.leaves_with_path(arguments))
-        result = fun(params, *args, **kwargs)
-        after = jax.tree.leaves_with_path(arguments)
-        changed = {
-            keys: new
-            for keys, new in after
-            if isinstance(keys[-1], GetAttrKey) and before.get(keys, new) is not new
-        }
-        results, outcome["tree"] = jax.tree.flatten((result, list(changed.values())))
-        outcome["changed"] = list(changed)
-        outcome["static"] = [None if _is_traced(each) else each for each in results]
-        return list(filter(_is_traced, results))
+        own = {leaf.keys: value for leaf, value in zip(leaves, inputs, strict=True)}
+        copy = Copy(given, own.get)
+        traced: list[Any] = []
 
-    def finish(computed: Sequence[Any]) -> Any:
-        rest = iter(computed)
-        results = [next(rest) if each is None else each for each in outcome["static"]]
-        result, changed = outcome["tree"].unflatten(results)
-        _assign(given, dict(zip(outcome["changed"], changed, strict=True)))
-        return result
+        def with_holes(values: list[Any]) -> list[Any]:
+            traced.extend(each for each in values if isinstance(each, jax.core.Tracer))
+            return [_HOLE if isinstance(each, jax.core.Tracer) else each for each in values]
+
+        params, args, kwargs = copy.tree
+        results, tree = jax.tree.flatten(fun(params, *args, **kwargs))
+        outline.extend([tree, with_holes(results)])
+        outline.append([a._replace(leaves=with_holes(a.leaves)) for a in copy.assignments()])
+        return traced
 
     types = [jax.eval_shape(dequantize, e.value) if e.is_stored else e.value for e in leaves]
-    return Traced(jax.make_jaxpr(flat)(*types), leaves, finish, unselected)
+    return Traced(jax.make_jaxpr(flat)(*types), leaves, unselected, *outline)
 
 
 def _is_matrix(value: Any) -> bool:
     is_array = isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
     return is_array and value.ndim >= 2 and jnp.issubdtype(value.dtype, jnp.floating)
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
-def _path(keys: KeyPath) -> str:
-    argument = ("", "args/", "kwargs/")[keys[0].idx]
-    return argument + keystr(keys[1:], simple=True, separator="/")
-
-
-def _assign(arguments: Any, changed: dict[KeyPath, Any]) -> None:
-    """`fun` ran on copies. What it assigned to them, as NNX's layers do, goes to the originals."""
-    for keys, value in changed.items():
-        node = arguments
-        for key in keys[:-1]:
-            children = jax.tree.leaves_with_path(node, lambda each, node=node: each is not node)
-            node = dict(children)[key,]
-        name = keys[-1].name
-        getattr(node, f"set_{name}", partial(setattr, node, name))(value)

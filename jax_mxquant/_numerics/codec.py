@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax_mxquant._numerics import elements, floats, scales
 from jax_mxquant._numerics.floats import as_bits, as_float, constant
 from jax_mxquant._numerics.scales import e8m0
-from jax_mxquant._spec.formats import E4M3FN, E5M2, Element, Format
+from jax_mxquant._spec.formats import E4M3FN, E5M2, Element, ElementKind, Format
 from jax_mxquant._spec.schemes import Scheme
 
 
@@ -65,6 +65,32 @@ def decode_lifted(
     if dtype == jnp.float16 or format.has_tensor_scale:  # Otherwise `dtype` holds the value.
         return as_float(floats.widen(floats.narrow(as_bits(value), dtype), dtype))
     return value
+
+
+def largest_lifted(format: Format, dtype: np.dtype, factor: Array) -> Array:
+    """`decode_lifted` is finite under a scale if this is."""
+    # An integer reaches one step further below zero.
+    top = format.element.largest_code + (format.element.kind is ElementKind.INTEGER)
+    return decode_lifted(format, dtype, jnp.uint16(top), 0, factor)
+
+
+def is_ordinary(format: Format, dtype: np.dtype, factor: Array) -> Array:
+    """Whether no element under the scale is too large, or a subnormal float32."""
+    smallest = decode_lifted(format, np.dtype(np.float32), jnp.uint16(1), 0, factor)
+    is_normal = jnp.abs(smallest) >= 2.0**-100 * lift(format, np.dtype(np.float32))
+    return is_normal & jnp.isfinite(largest_lifted(format, dtype, factor))
+
+
+def decode_ordinary(format: Format, dtype: np.dtype, codes: Array, factor: Array) -> Array:
+    """`decode` under a scale that `is_ordinary`, in half the instructions."""
+    single = np.dtype(np.float32)
+    unrounded = decode_lifted(format, single, codes.astype(jnp.uint16), 0, factor)
+    bits = as_bits(unrounded * (1 / lift(format, single)))
+    if format.element.has_nan:  # Other NaNs lie above the usual one, with either sign.
+        bits = jnp.minimum(bits & floats.MAGNITUDE, constant(np.nan)) | bits & ~floats.MAGNITUDE
+    is_held = dtype == jnp.bfloat16 and not format.has_tensor_scale
+    narrowed = bits >> 16 if is_held else floats.narrow(bits, dtype)
+    return lax.bitcast_convert_type(narrowed.astype(floats.unsigned(dtype)), dtype)
 
 
 def round_trip(

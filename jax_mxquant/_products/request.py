@@ -39,7 +39,7 @@ def call(
     if isinstance(options.precision, list):
         options = options._replace(precision=tuple(options.precision))
     # Under a transformation there is no jit around it, which would hide a second derivative.
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
+    is_traced = _is_traced(inputs[1]) or _is_traced(inputs[2])
     return _program(front, static, is_traced, *options)(*inputs)
 
 
@@ -57,6 +57,10 @@ def _program(front: Any, static: Any, is_traced: bool, *given: Any) -> Callable[
     arguments.as_backend(options.backend)
     function = functools.partial(front, static, options)
     return function if is_traced else jax.jit(function)
+
+
+def _is_traced(operand: Any) -> bool:
+    return isinstance(operand.data if isinstance(operand, MXArray) else operand, jax.core.Tracer)
 
 
 def _as_operand(value: Any, argument: str) -> Any:

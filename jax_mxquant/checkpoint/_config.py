@@ -6,6 +6,7 @@ from typing import Any
 
 from jax_mxquant._spec.formats import E2M1, E4M3FN, NVFP4, Format
 from jax_mxquant.checkpoint._layers import Choice, is_expert, layer
+from jax_mxquant.checkpoint._sources import NAMED_WEIGHTS
 
 FORMAT_NAMES = {
     E2M1: "mxfp4-pack-quantized",
@@ -16,6 +17,7 @@ FORMAT_NAMES = {
 
 def converted(config: dict[str, Any], choice: Choice, format: Format) -> dict[str, Any]:
     quantization = _quantization_config(choice, format)
+    config = {key: value for key, value in config.items() if key != NAMED_WEIGHTS}
     return _in_bfloat16(config) | {"dtype": "bfloat16", "quantization_config": quantization}
 
 

@@ -17,7 +17,7 @@ from jax_mxquant.checkpoint import _config, _drafts, _files, _sources
 from jax_mxquant.checkpoint._layers import Choice, Select
 from jax_mxquant.checkpoint._loading import PathLike, require_function
 from jax_mxquant.checkpoint._sources import Source
-from jax_mxquant.checkpoint._streaming import Job
+from jax_mxquant.checkpoint._streaming import Job, has_nan
 
 
 def convert(
@@ -111,6 +111,8 @@ def _checked(weights: Any, source: Source, choice: Choice, format: Format) -> di
                 f"weights[{name!r}] must be {format} of shape {shape}, in blocks of "
                 f"{format.block_size} along the last axis; got {q!r}"
             )
+        if has_nan(q):
+            raise ValueError(f"weights[{name!r}] must be finite; got a block of NaN")
     return dict(weights)
 
 

@@ -13,6 +13,7 @@ from jax_mxquant.checkpoint._files import Type
 from jax_mxquant.checkpoint._layers import Choice, Select
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+NAMED_WEIGHTS = "transformers_weights"  # the key of a config that names another file
 # The same weights for other programs, which would load them in place of the new ones.
 _OTHER_WEIGHTS = (
     *("model*.safetensors*", "consolidated*", "pytorch_model*", "tf_model*", "flax_model*"),
@@ -79,6 +80,8 @@ class Source(NamedTuple):
                 copied += [Path(root, name) for root, _, names in inside for name in names]
             else:
                 copied.append(path)
+        if broken := [path for path in copied if not path.exists()]:
+            raise FileNotFoundError(f"source has a link to nothing, {broken[0]}; mend or remove it")
         relative = [[path.relative_to(self.folder) for path in each] for each in (copied, omitted)]
         return relative[0], relative[1]
 
@@ -89,5 +92,7 @@ def _reraise(error: OSError) -> None:
 
 def catalog_of(path: Path) -> Catalog:
     """Of the files that transformers would load, if it has those."""
+    if (path / CONFIG).is_file() and (named := _files.read_json(path / CONFIG).get(NAMED_WEIGHTS)):
+        return Catalog.of(path / str(named))
     is_single = (path / WEIGHTS).exists() and not (path / INDEX).exists()
     return Catalog.of(path / WEIGHTS if is_single else path)

@@ -89,7 +89,7 @@ class Job(NamedTuple):
         q = quantization.quantize(jax.device_put(x), self.format.name, scale_rule=self.scale_rule)
         for name, span in zip(group, rows, strict=True):
             part = jax.tree.map(lambda leaf, span=span: np.asarray(leaf)[span], q)
-            if _has_nan(part):
+            if has_nan(part):
                 raise ValueError(f"{self.source.folder}: {name!r} holds NaN or infinity")
             yield name, part
 
@@ -102,7 +102,7 @@ def _save_shard(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _has_nan(q: MXArray) -> bool:
+def has_nan(q: MXArray) -> bool:
     """Its block's scale says so. Bytes are compared, since NumPy is slow on these dtypes."""
     nan = np.array(np.nan, q.scale.dtype).view(np.uint8)
     return bool((q.scale.view(np.uint8) == nan).any())

@@ -39,6 +39,12 @@ def test_transpose(format, axis, order):
     assert_values(q.transpose(*order or ()), values.transpose(order))
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (1, 2, 0)])
+def test_a_large_array_is_transposed_in_words(order):
+    q, values = stored((4, 200, 170), "e4m3fn")
+    assert_values(q.transpose(order), values.transpose(order))
+
+
 def test_attributes_of_a_jax_array():
     q, values = stored((3, 4, 33), "e2m1")
     assert (q.size, len(q), q.sharding) == (396, 3, jnp.zeros(1).sharding)
@@ -210,7 +216,7 @@ def test_different_tensor_scales_are_never_joined():
     [
         (lambda q: q.transpose(0, 0), ValueError, "axes must name each"),
         (lambda q: q.reshape(3, -1), ValueError, r"shape must hold the 128 values"),
-        (lambda q: q[0, :, 0], IndexError, "each axis"),
+        (lambda q: q[0, :, 0], IndexError, "each of the 2 axes"),
         (lambda q: q.at[2].set(0), IndexError, "out of range"),
         (lambda q: q.at[0].set(np.arange(64)), TypeError, "value must be"),
         (lambda q: q.at[0].set(normal(63)), ValueError, "broadcast"),

@@ -255,3 +255,23 @@ checkpoint.convert(*sys.argv[1:])
     assert not [name for name in files(draft) if name.endswith(("config.json", ".safetensors"))]
     checkpoint.convert(source, target)
     assert sorted(os.listdir(target.parent)) == ["source", "target"]
+
+
+def test_a_config_that_names_its_weights(source, target):
+    (source / "model.safetensors").rename(source / "ema.safetensors")
+    write_model(source, {Q: TENSORS[K]}, transformers_weights="ema.safetensors")
+    checkpoint.convert(source, target)
+    assert quantized(target) == set(LINEAR)
+    assert "transformers_weights" not in read_config(target)
+    assert "ema.safetensors" not in files(target)
+
+
+def test_a_ready_made_weight_with_nan_is_refused(source, target):
+    with pytest.raises(ValueError, match="must be finite"):
+        checkpoint.convert(source, target, weights={Q: mx.quantize(TENSORS[Q] * np.nan, "mxfp4")})
+
+
+def test_a_broken_link_is_named(source, target):
+    (source / "README.md").symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"a link to nothing, .*README\.md"):
+        checkpoint.convert(source, target)

@@ -67,6 +67,11 @@ def test_a_report_on_a_bare_file(run, tmp_path):
     assert "Already quantized:\n  e4m3fn:\n    a.weight\n" in run("report", file).out
 
 
+def test_a_report_knows_that_nan_is_refused(run, tmp_path):
+    model = write_model(tmp_path / "model", TENSORS | {LINEAR[0]: TENSORS[LINEAR[0]] * np.nan})
+    assert "holds NaN" in report(run, model, "--format", "mxfp8")["formats"]["mxfp8"]["refusal"]
+
+
 def test_patterns_match_whole_parts_of_names(run, model, tmp_path):
     run("convert", model, tmp_path / "a", "--skip", "layers.1", "*down*", "--skip", "[qk]_proj")
     tensors = checkpoint.inspect(tmp_path / "a")

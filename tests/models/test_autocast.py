@@ -63,6 +63,11 @@ def test_a_weight_is_followed(name):
         assert_close([switched(W, X)], [by_hand(W, X)])
 
 
+def test_a_cond_under_vmap():
+    got = mx.autocast(partial(wrappers.mapped_cond, jnp.matmul))(W, X)
+    assert_close([got], [jnp.where(X[:, :1] > 0, mx.matmul(X, W[0]), X)])
+
+
 def test_experts():
     def layer(dot, w, x):
         return dot(x, w, jnp.array([30, 10]))
@@ -177,6 +182,8 @@ def test_a_custom_derivative_stays_the_users(kind):
     result, *gradients = products(switched, W[0], X, X)
     assert_close([result, switched(W[0], X)], [mx.matmul(X, W[0])] * 2)
     assert_close(gradients, products(lambda w, x: layer(w, x, 1), W[0], X, X)[1:])
+    mapped = (jax.vmap(each, (None, 0)) for each in (switched, lambda w, x: layer(w, x, 1)))
+    assert_close(*(products(each, W[0], X[None], X[None])[1:] for each in mapped))
 
 
 NOISY = mx.Recipe(mx.Product(mx.Quantizer("e2m1", round_mode="stochastic")))
@@ -222,6 +229,8 @@ def noisy_custom(w, x):
     ("where", "function"),
     [
         ("mul", lambda w, x: x @ (w * (x[:1] > 0).astype(w.dtype))),
+        ("div", lambda w, x: x @ (w / w[jnp.arange(2)].sum())),
+        ("mul", lambda w, x: jax.vmap(lambda row: row @ (w * row[None]))(x)),
         ("concatenate", lambda w, x: x @ jnp.concatenate([w, w], 1)),
         ("mul", lambda w, x: lax.scan(lambda c, _: ((c[0] @ c[1], 2 * c[1]), 0), (x, w), length=2)),
         ("custom_linear_solve", solve),

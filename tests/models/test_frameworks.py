@@ -125,3 +125,36 @@ def test_nnx():
     stored = mx.quantize_weights(loss, models[0], X)
     expected = loss(dequantized(stored), X)
     assert_close([nnx.jit(mx.autocast(loss))(stored, X)], [expected], 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+def test_nnx_objects_behave_as_without_autocast():
+    nnx = import_nnx()
+
+    class Model(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.first = self.second = nnx.Dropout(0.5, rngs=rngs)
+            self.table, self.layer = nnx.Embed(8, 64, rngs=rngs), nnx.Linear(64, 64, rngs=rngs)
+            self.head = self.table.embedding
+
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "masks", jnp.stack([self.first(x), self.second(x)]))
+            h = nnx.remat(lambda layer, x: layer(x))(self.layer, x + self.table(jnp.arange(32) % 8))
+            return h @ self.head[...].T
+
+    stored, plain = mx.quantize_weights(Model.__call__, Model(), X), Model()
+    assert stored.head is stored.table.embedding
+    plain.layer.kernel[...] = mx.dequantize(stored.layer.kernel.get_value())
+    switched = mx.autocast(Model.__call__, select=lambda _: False)
+    for _ in range(2):
+        assert_close([switched(stored, X)], [plain(X)])
+    assert isinstance(stored.layer.kernel.get_value(), mx.MXArray)
+    assert_close(stored.masks.get_value(), plain.masks.get_value())
+
+    def double(layer, x):
+        layer.kernel[...] *= 2
+        return layer(x)
+
+    with pytest.raises(TypeError, match="assigns floats to the MXArray 'kernel/value'"):
+        mx.autocast(double)(stored.layer, X)

@@ -111,6 +111,12 @@ def test_gptq_beats_rounding_on_other_inputs(format):
     assert gain(layer, normal((21, 70)), [x], [other], format=format) < 0.5
 
 
+def test_one_massive_activation_leaves_the_gain():
+    x = correlated(300, 64)
+    x[0, 3] = 2e4
+    assert gain(linear, normal((64, 64), jnp.float32), [x], [correlated(300, 64, 1)]) < 0.6
+
+
 def by_expert(seed):
     """Each expert's tokens lie in directions of their own."""
     return np.stack([correlated(200, 64, seed, mixing=expert) for expert in range(2)])

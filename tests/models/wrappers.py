@@ -44,6 +44,10 @@ def looped(dot, w, x):
     return lax.fori_loop(0, 2, lambda i, h: jnp.tanh(dot(h, w[i])), x)
 
 
+def mapped_cond(dot, w, x):
+    return jax.vmap(lambda row: lax.cond(row[0] > 0, lambda: dot(row, w[0]), lambda: row))(x)
+
+
 def chosen(dot, w, x):
     return dot(x, lax.cond(x[0, 0] > 0, lambda: w[0], lambda: w[1]))
 

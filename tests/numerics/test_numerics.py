@@ -82,6 +82,23 @@ def test_every_code_under_every_scale(dtype, format):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_the_short_way_for_large_arrays(dtype, format):
+    """It is chosen for a whole array, so each scale gets one of its own."""
+    bits, count = oracle.FORMATS[format][0], len(oracle.elements(format))
+    codes = np.resize(np.arange(2**bits, dtype=np.uint8), (512, 256))
+    is_finite = (codes[0] % 2 ** (bits - 1) < count) | (format == "mxint8")
+    data = oracle.pack(codes, format)
+    for byte in range(256):
+        q = mx.MXArray(data, np.full((512, 1), byte, np.uint8), format, block_size=256)
+        got = np.asarray(mx.dequantize(q, dtype))[0]
+        assert_same_bytes(
+            got[is_finite], oracle.values(codes[0, is_finite], format, np.uint8(byte), dtype)
+        )
+        assert_same_bytes(got, mx.dequantize(q[:1], dtype)[0])  # NaN has the same bits too.
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scale", [0, 127, 254])
 def test_nan_and_infinity_codes_keep_their_meaning(dtype, scale):
     def decoded(codes, format):

@@ -165,3 +165,10 @@ DATA, SCALE = np.zeros((2, 16), np.uint8), np.zeros((2, 2), np.uint8)
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("std", [1e-6, 1.0, 1e4])
+def test_a_large_array_comes_back(dtype, std):
+    x = normal((512, 256), dtype, std=std)
+    assert_same_bytes(mx.dequantize(mx.quantize(x, "nvfp4")), oracle.fake_quantize(x, "nvfp4"))

@@ -1,7 +1,8 @@
 import jax
 import pytest
 
-from jax_mxquant._backends.xla.dot import chunked, matvec, ragged, window
+from jax_mxquant._backends.xla import fusion
+from jax_mxquant._backends.xla.dot import chunked, matvec, ragged
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +12,7 @@ def small_chunks():
         for module in (chunked, ragged):
             patch.setattr(module, "CHUNK", 2**12)
         patch.setattr(chunked, "_NARROWEST", 64)
-        patch.setattr(window, "_WORTH_A_BRANCH", 2**10)
+        patch.setattr(fusion, "WORTH_A_BRANCH", 2**10)
         patch.setattr(matvec, "_SMALLEST", 2**10)
         patch.setattr(matvec, "_MOST_BYTES", 2**13)
         patch.setattr(ragged, "_SMALL", 0)

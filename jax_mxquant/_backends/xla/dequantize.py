@@ -1,11 +1,12 @@
 """Dequantizes in one pass."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_mxquant._backends.xla import fusion
 from jax_mxquant._backends.xla.fusion import boundary
@@ -18,7 +19,17 @@ from jax_mxquant._spec.schemes import Blocks, Shape
 
 
 def dequantize(request: Dequantize, target: Target, stored: Stored) -> Array:
-    return values(request.encoding, stored, request.dtype)
+    return quick_values(request.encoding, target, stored, request.dtype)
+
+
+def quick_values(encoding: Encoding, target: Target, stored: Stored, dtype: np.dtype) -> Array:
+    """`values`, by a shorter way if all scales are ordinary."""
+    format, exact = encoding.format, partial(values, encoding, stored, dtype)
+    if not fusion.is_worth_a_branch(target, math.prod(encoding.shape(stored.data))):
+        return exact()
+    factors = scales.of(format).factors(stored.scale, stored.tensor_scale).astype(jnp.int32)
+    quick = partial(decoded, partial(codec.decode_ordinary, format, dtype), encoding, stored)
+    return lax.cond(codec.is_ordinary(format, dtype, factors).all(), quick, exact)
 
 
 def values(encoding: Encoding, stored: Stored, dtype: np.dtype) -> Array:

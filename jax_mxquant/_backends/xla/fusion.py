@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_mxquant import _compat
+from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes
 from jax_mxquant._spec.schemes import Blocks
 
 _FEWEST = 1024  # For fewer elements, starting one more loop costs more than it can save.
+WORTH_A_BRANCH = 2**17  # elements
 
 
 def boundary(x: Array) -> Array:
@@ -19,6 +21,15 @@ def boundary(x: Array) -> Array:
     if not jax.export.is_symbolic_dim(x.size) and x.size < _FEWEST:
         return x
     return lax.platform_dependent(x, cpu=_compat.fusion_barrier, default=lambda x: x)
+
+
+def is_worth_a_branch(target: Target, size: int) -> bool:
+    """Whether to look at all scales first, and take a shorter way if they allow it.
+
+    Elsewhere the look would wait for the host, or for other devices.
+    """
+    is_alone = target.platforms == ("cpu",) and target.devices == 1
+    return is_alone and not jax.export.is_symbolic_dim(size) and size >= WORTH_A_BRANCH
 
 
 def block_by_block(compute: Callable[..., Array], operands: list[Array], blocks: Blocks) -> Array:

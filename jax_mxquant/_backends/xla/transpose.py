@@ -1,11 +1,31 @@
-"""Transposes packed FP4."""
+"""Transposes elements."""
 
+import functools
+import operator
+
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jax_mxquant._backends.xla.fusion import boundary
+from jax_mxquant import _compat
+from jax_mxquant._backends.xla.fusion import WORTH_A_BRANCH, boundary
 from jax_mxquant._numerics import axes, packing
+
+
+def transposed(x: Array, order: tuple[int, ...]) -> Array:
+    """On the CPU, bytes move four at a time. One by one, each may miss the cache."""
+    is_large = not jax.export.is_symbolic_dim(x.size) and x.size >= WORTH_A_BRANCH
+    if x.dtype != jnp.uint8 or not is_large or order[-1] == x.ndim - 1 or x.shape[order[-1]] % 4:
+        return x.transpose(order)
+
+    def in_words(x: Array) -> Array:
+        runs = axes.split(x, order[-1], 4).astype(jnp.uint32)
+        parts = (lax.index_in_dim(runs, i, order[-1] + 1, False) << 8 * i for i in range(4))
+        words = _compat.loop_barrier(functools.reduce(operator.or_, parts))
+        return axes.merge(lax.bitcast_convert_type(words.transpose(order), jnp.uint8), -1)
+
+    return lax.platform_dependent(x, cpu=in_words, default=lambda x: x.transpose(order))
 
 
 def transpose_packed(data: Array, columns: int) -> Array:
@@ -15,5 +35,5 @@ def transpose_packed(data: Array, columns: int) -> Array:
     shifts = np.array([0, 4], np.uint8).reshape(*[1] * (data.ndim - 2), 2, 1, 1)
     by_parity = packing.pack(upper >> shifts & 15, lower >> shifts & 15)
     # On its own, the transposition runs in XLA's blocked routine.
-    transposed = jnp.moveaxis(boundary(by_parity), -1, -3)
-    return axes.first(axes.merge(transposed, -2), columns, -2)
+    swapped = jnp.moveaxis(boundary(by_parity), -1, -3)
+    return axes.first(axes.merge(swapped, -2), columns, -2)

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,35 +24,40 @@ from jax_mxquant._spec.products import LHS, RHS, SIDES, Axes, Dot, Ragged, Round
 from jax_mxquant._spec.requests import Paired, Quantize, RoundTrip
 
 
-class Arrangement:
+class Arrangement(NamedTuple):
     """The linear part: groups of tokens are aligned, and then one axis is rotated."""
 
-    def __init__(self, rotation: int, group_sizes: Array | None = None, granule: int = 1) -> None:
-        self.rotation, self.group_sizes, self.granule = rotation, group_sizes, granule
+    rotation: int
+    group_sizes: Array | None = None
+    granule: int = 1
 
     def __bool__(self) -> bool:
         return self.rotation > 1 or self.group_sizes is not None
 
     def apply(self, x: Array, axis: int) -> Array:
-        return _sharded_alike(partial(self._apply, axis), x, self.group_sizes) if self else x
+        return self._run(partial(_arrange, self.rotation, self.granule, axis), x)
 
     def undo(self, y: Array, axis: int, length: int) -> Array:
         """The transpose of `apply`, whose input had `length` along the axis."""
+        return self._run(partial(_arrange_back, self.rotation, self.granule, axis, length), y)
 
-        def transposed(y: Array, sizes: Array | None) -> Array:
-            like = arrays.first(y, length, axis)
-            return jax.linear_transpose(lambda x: self._apply(axis, x, sizes), like)(y)[0]
-
-        return _sharded_alike(transposed, y, self.group_sizes) if self else y
-
-    def _apply(self, axis: int, x: Array, sizes: Array | None) -> Array:
-        if sizes is not None:
-            x = groups.align(x, sizes, self.granule)
-        return hadamard.rotate(x, axis - x.ndim, self.rotation) if self.rotation > 1 else x
+    def _run(self, function: Callable[..., Array], x: Array) -> Array:
+        return sharding.typed_like(function, jax.typeof(x), x, self.group_sizes) if self else x
 
 
-def _sharded_alike(function: Callable[..., Array], x: Array, *others: Any) -> Array:
-    return sharding.typed_like(function, jax.typeof(x), x, *others)
+@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _arrange(rotation: int, granule: int, axis: int, x: Array, sizes: Array | None) -> Array:
+    if sizes is not None:
+        x = groups.align(x, sizes, granule)
+    return hadamard.rotate(x, axis - x.ndim, rotation) if rotation > 1 else x
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+def _arrange_back(
+    rotation: int, granule: int, axis: int, length: int, y: Array, sizes: Array | None
+) -> Array:
+    arrange = partial(_arrange, rotation, granule, axis, sizes=sizes)
+    return jax.linear_transpose(arrange, arrays.first(y, length, axis))(y)[0]
 
 
 def values(operand: Any, encoding: Encoding | None) -> Array:

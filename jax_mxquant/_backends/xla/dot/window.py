@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_mxquant._backends.xla import fusion
 from jax_mxquant._backends.xla.dequantize import decoded
 from jax_mxquant._backends.xla.quantize import rounded
 from jax_mxquant._numerics import codec, floats, scales
 from jax_mxquant._spec.encodings import Encoding, Stored
-from jax_mxquant._spec.formats import ElementKind
 from jax_mxquant._spec.schemes import Scheme, Shape
 
 # Elements that are decoded at a time. As float32 they stay in the cache until they are multiplied.
 CHUNK = 2**21
-_WORTH_A_BRANCH = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,15 +93,12 @@ class Window:
             lifted = codec.decode_lifted(format, dtype, codes.astype(jnp.uint16), 0, factors)
             return lifted / codec.lift(format, dtype)
 
-        if self.size < _WORTH_A_BRANCH:
+        if self.size < fusion.WORTH_A_BRANCH:
             return decoded(exact, encoding, part)
         factors = scales.of(format).factors(part.scale, part.tensor_scale).astype(jnp.int32)
-        # An integer reaches one step further below zero.
-        top = format.element.largest_code + (format.element.kind is ElementKind.INTEGER)
-        largest = quick(jnp.uint8(top), factors)
         # Each branch reads for itself, or the part would be copied.
         return lax.cond(
-            jnp.isfinite(largest).all(),
+            jnp.isfinite(codec.largest_lifted(format, dtype, factors)).all(),
             lambda: decoded(quick, encoding, self.read()),
             lambda: decoded(exact, encoding, self.read()),
         )
