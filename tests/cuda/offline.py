@@ -62,7 +62,7 @@ def compile_for(sm, function, *arguments):
     then gives no PTX for them again.
     """
     capability = divmod(sm, 10)
-    sharding = jax.sharding.SingleDeviceSharding(_device(*capability))
+    sharding = jax.sharding.make_single_device_sharding(_device(*capability))
     types = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments
     )
