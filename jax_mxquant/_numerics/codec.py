@@ -2,8 +2,9 @@
 
 Numbers are float32 bits (see `floats`), and scales are int32 factors (see `scales`).
 
-With `native`, the caller promises IEEE subnormals and FP8 casts in hardware, as on NVIDIA GPUs.
-That shortens two steps, applying the scale and casting, and changes no result.
+With `native`, the caller promises IEEE subnormals and saturating FP8 casts, as on NVIDIA GPUs, and
+float elements under E8M0 scales. That shortens two steps, applying the scale and casting, and
+changes no result.
 """
 
 import jax.numpy as jnp
@@ -22,9 +23,15 @@ def encode(
 ) -> Array:
     """The code of each element, in the low byte. `noise` in (0, 1) rounds stochastically."""
     format = scheme.format
-    if native and format in (E4M3FN, E5M2) and scheme.round_mode == "rint":
-        return _cast(format.element, bits, factor)
-    code = elements.encode(format.element, _round(scheme, bits, factor, noise, native), bits)
+    if native and format in (E4M3FN, E5M2):
+        return _cast(scheme, bits, factor, noise)
+    if native and format.packed and scheme.round_mode in ("rint", "round"):
+        exact = e8m0.divide(bits, factor, format.element, native)
+        code = elements.encode_nearest(format.element, exact, bits, scheme.round_mode)
+    else:
+        code = elements.encode(format.element, _round(scheme, bits, factor, noise, native), bits)
+    if native:  # A mask joins the last step of either, where a select would be one more.
+        return code & e8m0.unless_nan(factor)
     return jnp.where(scales.of(format).is_nan(factor), 0, code)
 
 
@@ -79,6 +86,8 @@ def round_trip(
     """What `decode` would make of `encode`, without the codes in between."""
     format, scale = scheme.format, scales.of(scheme.format)
     rounded = _round(scheme, bits, factor, noise, native)
+    if native:
+        return _cast_back(dtype, rounded.magnitude, bits, factor)
     magnitude = scale.multiply(rounded.magnitude, factor, dtype)
     sign = elements.sign(format.element, rounded, bits)
     return _assemble(format, dtype, magnitude, sign, factor, scale.is_nan(factor))
@@ -92,12 +101,33 @@ def _round(
     return elements.round_to_grid(element, exact, bits, scheme.round_mode, noise)
 
 
-def _cast(element: Element, bits: Array, factor: Array) -> Array:
-    """Rounds to nearest with the hardware's FP8 cast."""
-    exact = as_float(bits) * e8m0.native_inverse(factor)
-    clamped = jnp.minimum(jnp.maximum(exact, -element.largest), element.largest)
-    cast = jnp.where(e8m0.is_nan(factor), 0, clamped).astype(element.storage)
-    return lax.bitcast_convert_type(cast, jnp.uint8)
+def _cast(scheme: Scheme, bits: Array, factor: Array, noise: Array | None) -> Array:
+    """Encodes with the hardware's FP8 cast, which by itself rounds to nearest even."""
+    element = scheme.format.element
+    if scheme.round_mode == "rint":
+        value = as_float(bits) * e8m0.native_inverse(factor)
+    else:
+        exact = e8m0.divide(bits, factor, element, native=True)
+        rounded = elements.round_to_grid(
+            element, exact, bits, scheme.round_mode, noise, saturate=False
+        )
+        value = floats.with_sign(rounded.magnitude, bits)
+    code = _hardware_cast(element, value)
+    return code & e8m0.unless_nan(factor).astype(jnp.uint8)
+
+
+def _hardware_cast(element: Element, value: Array) -> Array:
+    """It saturates, which the cast of XLA and of NumPy does not."""
+    return lax.bitcast_convert_type(value.astype(element.storage), jnp.uint8)
+
+
+def _cast_back(dtype: np.dtype, magnitude: Array, bits: Array, factor: Array) -> Array:
+    """Decodes with the hardware's product, which is exact, and its cast to `dtype`."""
+    finite = jnp.minimum(magnitude * e8m0.native_scale(factor), float(jnp.finfo(dtype).max))
+    unsigned = floats.unsigned(dtype)
+    value = lax.bitcast_convert_type(floats.with_sign(finite, bits).astype(dtype), unsigned)
+    kept = e8m0.unless_nan(factor).astype(unsigned)
+    return lax.bitcast_convert_type(value & kept | constant(np.nan, dtype) & ~kept, dtype)
 
 
 def _assemble(

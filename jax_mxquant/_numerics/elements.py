@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax_mxquant._numerics.floats import (
     BINADE,
     INFINITY,
-    MAGNITUDE,
     MANTISSA_BITS,
     as_bits,
     as_float,
@@ -42,33 +41,48 @@ class Rounded(NamedTuple):
 
 
 def round_to_grid(
-    element: Element, exact: Array, source: Array, round_mode: str, noise: Array | None = None
+    element: Element,
+    exact: Array,
+    source: Array,
+    round_mode: str,
+    noise: Array | None = None,
+    *,
+    saturate: bool = True,
 ) -> Rounded:
     """Rounds the magnitude `exact`, which was scaled from the signed number `source`.
 
     Every mode starts from the nearest element, and then may move one step. Stochastic rounding
-    needs `noise` in (0, 1).
+    needs `noise` in (0, 1). Unless it is to `saturate`, the grid goes on past the largest element.
     """
-    exact = jnp.minimum(exact, constant(element.largest))
+    if saturate:
+        exact = jnp.minimum(exact, constant(element.largest))
     binade: Array | int = constant(2.0**element.min_exponent)
+    stretch = (BINADE + _first_count(element)) / 2**element.mantissa_bits
+    anchor: Array | int = constant(as_float(binade) * stretch)
     if element.max_exponent > element.min_exponent:
         binade = jnp.maximum(exact & INFINITY, binade)
-    anchor = binade + (_dropped_bits(element) * BINADE + _first_count(element))
-    if round_mode == "round":
-        exact |= 1  # lifts a tie, and nothing else, over the midpoint
+        anchor = as_bits(as_float(binade) * stretch)  # A product fuses with the sums below.
+    exact = _lift_ties(exact, round_mode)
     rounded = Rounded(as_bits(as_float(exact) + as_float(anchor)), anchor)
     nearest = rounded.magnitude
     if round_mode == "floor":
-        exact = jnp.maximum(exact, jnp.minimum(source & MAGNITUDE, 1))  # underflow is not zero
-        up = (source < 0) & (exact > as_bits(nearest))
-        down = (source >= 0) & (exact < as_bits(nearest))
-    elif noise is not None:
-        # Leave the nearest element with a chance equal to the distance from it, in steps.
-        draw = noise * as_float(binade - element.mantissa_bits * BINADE)
-        up, down = as_float(exact) - nearest > draw, nearest - as_float(exact) > draw
-    else:
+        # Truncate. Below zero, go one step past the truncation of the next smaller magnitude,
+        # which is also right where scaling underflowed to 0.
+        negative = (source & source - 1) >> 31  # -1 below zero, and 0 for -0
+        too_far = jnp.maximum(exact + negative, 0) - as_bits(nearest) >> 31
+        return Rounded(rounded.total + too_far - negative, anchor)
+    if noise is None:
         return rounded
-    return Rounded(rounded.total + up.astype(jnp.int32) - down.astype(jnp.int32), anchor)
+    # Leave the nearest element with a chance equal to the distance from it, in steps.
+    draw = noise * as_float(binade - element.mantissa_bits * BINADE)
+    above = as_float(exact) - nearest
+    up, down = as_bits(draw - above) >> 31, as_bits(draw + above) >> 31  # -1 where it is beyond
+    return Rounded(rounded.total - up + down, anchor)
+
+
+def _lift_ties(exact: Array, round_mode: str) -> Array:
+    """For ties away from zero, the last bit lifts a tie, and nothing else, over the midpoint."""
+    return exact | 1 if round_mode == "round" else exact
 
 
 def _dropped_bits(element: Element) -> int:
@@ -92,7 +106,25 @@ def encode(element: Element, rounded: Rounded, source: Array) -> Array:
     if element.kind is ElementKind.INTEGER:
         negative = source >> 31
         return (code ^ negative) - negative & (1 << element.bits) - 1
-    return code | (source >> 32 - element.bits) & (1 << element.bits - 1)
+    return code | _sign_bit(element, source)
+
+
+def encode_nearest(element: Element, exact: Array, source: Array, round_mode: str) -> Array:
+    """`encode` of `round_to_grid` for a float, in less integer work if it has few binades.
+
+    Within a binade, the code is a straight line over the magnitude. Each line is half as steep as
+    the one before, so the lowest is the one that applies. In E2M1 they are 2v, v + 2 and v/2 + 4.
+    """
+    magnitude, anchor = as_float(_lift_ties(exact, round_mode)), 2.0**MANTISSA_BITS
+    code: Any = constant(anchor + element.largest_code)
+    for index, exponent in enumerate(range(element.min_exponent, element.max_exponent + 1)):
+        steps = magnitude * 2.0 ** (element.mantissa_bits - exponent)
+        code = jnp.minimum(code, as_bits(steps + (anchor + (index << element.mantissa_bits))))
+    return code | _sign_bit(element, source)
+
+
+def _sign_bit(element: Element, source: Array) -> Array:
+    return (source >> 32 - element.bits) & (1 << element.bits - 1)
 
 
 def sign(element: Element, rounded: Rounded, source: Array) -> Array:

@@ -28,6 +28,11 @@ def as_bits(number: Array) -> Array:
     return lax.bitcast_convert_type(number, jnp.int32)
 
 
+def with_sign(magnitude: Array, source: Array) -> Array:
+    """A float32 magnitude with the sign of the bits `source`."""
+    return as_float(as_bits(magnitude) | source & ~MAGNITUDE)
+
+
 def unsigned(dtype: DTypeLike) -> np.dtype:
     return np.dtype(f"uint{8 * np.dtype(dtype).itemsize}")
 

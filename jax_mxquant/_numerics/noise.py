@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_mxquant._numerics.floats import MANTISSA_BITS, as_float, constant
 from jax_mxquant._spec.schemes import Shape
 
 
@@ -42,5 +43,6 @@ def counters(seeds: Array, shape: Shape) -> tuple[Array, Array]:
 
 def uniform(counter: Array) -> Array:
     """A float32 strictly between 0 and 1 for each counter."""
-    top_bits = (_mix(counter) >> 8) | 1
-    return top_bits.astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    # The top 23 bits become the mantissa of a number from 1 to 2. The difference is exact.
+    mantissa = (_mix(counter) >> 32 - MANTISSA_BITS).astype(jnp.int32)
+    return as_float(mantissa + constant(1.0)) - (1 - 2.0**-24)

@@ -5,12 +5,11 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
 from jax_mxquant import _compat
-from jax_mxquant._backends.gpu.geometry import BLOCK, TILE_WIDTH
+from jax_mxquant._backends.gpu.geometry import BLOCK, RUN, WIDEST, Tile
 from jax_mxquant._backends.kernel import Obstacle
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes, noise, packing
@@ -20,6 +19,7 @@ from jax_mxquant._spec.requests import Quantize, RoundTrip
 from jax_mxquant._spec.schemes import Scheme, Shape
 
 _SMALL = 2**22  # elements, up to which any padding is affordable
+_LONGEST_SPAN = 2**31 * RUN  # Mosaic counts runs in an int32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,48 +48,64 @@ class GpuKernel:
         first = _first_axis(request.schemes)
         if first < -2 and format.packed and x.shape[-1] % 2:
             return "it takes FP4 with an odd last axis only in blocks over the last two axes"
-        padded = math.prod(_padded_shape(first, _stack_shape(first, x.shape, mapped=0)))
+        matrices, rows, columns = _stack_shape(first, x.shape, mapped=0)
+        tile = Tile.within(rows, blocks.count(columns), has_columns=first < -1)
+        padded = matrices * (max(rows, tile.rows) if first < -1 else rows) * _whole(columns)
         if padded > max(4 * x.size, _SMALL):
-            return f"its tiles of {BLOCK} x {TILE_WIDTH} would be mostly padding"
+            return "its blocks are so short that they would be mostly padding"
+        if first < -1 and tile.rows * columns > _LONGEST_SPAN:
+            return "its offsets within a tile would overflow on rows this long"
         return None
 
     def run(self, request: Quantize | RoundTrip, x: Array, seeds: Array | None) -> Any:
-        from jax_mxquant._backends.gpu import tiles  # Pallas is slow to import.
-
         first = _first_axis(request.schemes)
         stack = _stack_shape(first, x.shape, mapped=0 if seeds is None else seeds.ndim - 1)
-        batch, *_ = padded = _padded_shape(first, stack)
-        matrix = _pad(x.reshape(stack), padded).reshape(batch * padded[1], -1, BLOCK)
-        row_counters = [
-            _pad(each.reshape(stack)[..., 0], padded[:2]).reshape(-1)
-            for each in (() if seeds is None else noise.counters(seeds, x.shape))
-        ]
-        schemes = [scheme.folded() for scheme in request.schemes]
-        fake = isinstance(request, RoundTrip)
-        outputs = tiles.quantize(
-            matrix, row_counters, schemes, fake=fake, native=self.native, interpret=self.interpret
-        )
+        counters = () if seeds is None else noise.counters(seeds, x.shape)
+        row_counters = [_fold(each, first, stack)[..., 0, 0, 0] for each in counters]
+        outputs = self._cover(request, _fold(x, first, stack), row_counters)
 
-        def restore(output: Array, within: Shape, shape: Shape) -> Array:
-            matrices = output.reshape(batch, output.shape[0] // batch, -1)
-            return lax.slice(matrices, (0, 0, 0), within).reshape(shape)
+        def unfold(output: Array, within: Shape, shape: Shape) -> Array:
+            return lax.slice(output.reshape(*within[:2], -1), (0, 0, 0), within).reshape(shape)
 
-        def restore_stored(scheme: Scheme, output: Stored) -> Stored:
+        def unfold_stored(scheme: Scheme, output: Stored) -> Stored:
             format, folded = scheme.format, scheme.folded().blocks
-            pairs = axes.split(output.data, -1, 2) if format.packed else output.data
-            data = lax.bitcast_convert_type(pairs, format.element.storage)
+            data = lax.bitcast_convert_type(output.data, format.element.storage)
             return Stored(
-                restore(data, packed_shape(stack, format), packed_shape(x.shape, format)),
-                restore(
-                    output.scale, folded.scale_shape(stack), scheme.blocks.scale_shape(x.shape)
-                ),
+                unfold(data, packed_shape(stack, format), packed_shape(x.shape, format)),
+                unfold(output.scale, folded.scale_shape(stack), scheme.blocks.scale_shape(x.shape)),
             )
 
         if isinstance(request, RoundTrip):
-            return restore(outputs, stack, x.shape)
-        return packing.arrange(
-            request, list(map(restore_stored, request.schemes, outputs)), x.shape
+            return unfold(outputs[0].data, stack, x.shape)
+        return packing.arrange(request, list(map(unfold_stored, request.schemes, outputs)), x.shape)
+
+    def _cover(
+        self, request: Quantize | RoundTrip, x: Array, counters: list[Array]
+    ) -> list[Stored]:
+        """`tiles.quantize` for any number of rows."""
+        from jax_mxquant._backends.gpu import tiles  # Pallas is slow to import.
+
+        rows, has_columns = x.shape[1], _first_axis(request.schemes) < -1
+        tile = Tile.within(rows, x.shape[2], has_columns)
+        x, *counters = (
+            axes.pad_to_multiple(each, max(rows, tile.rows), 1) for each in (x, *counters)
         )
+        outputs = tiles.quantize(
+            x,
+            counters,
+            tile,
+            [scheme.folded() for scheme in request.schemes],
+            fake=isinstance(request, RoundTrip),
+            native=self.native,
+            interpret=self.interpret,
+        )
+        if rows < tile.rows:
+            return jax.tree.map(lambda output: output[:, :rows], outputs)
+        if has_columns and (left := rows % tile.rows):
+            # A short last block gets a launch of its own, and XLA writes its results in place.
+            ends = self._cover(request, x[:, -left:], [each[:, -left:] for each in counters])
+            return jax.tree.map(_end_with, outputs, ends)
+        return outputs
 
 
 def _first_axis(schemes: tuple[Scheme, ...]) -> int:
@@ -101,19 +117,22 @@ def _stack_shape(axis: int, shape: Shape, mapped: int) -> tuple[int, int, int]:
     """x as a stack of matrices, with blocks along their rows, their columns or both."""
     if axis < -1:
         return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    columns = shape[-1]
-    # Short rows of whole blocks are joined, as long as no joined row spans two keys.
-    if columns < TILE_WIDTH and columns % BLOCK == math.prod(shape[mapped:]) % TILE_WIDTH == 0:
-        columns = TILE_WIDTH
+    # Rows of whole blocks are joined, as long as no joined row spans two keys.
+    columns = shape[-1] if shape[-1] % BLOCK else math.prod(shape[mapped:])
     return 1, math.prod(shape) // columns, columns
 
 
-def _padded_shape(axis: int, stack: Shape) -> Shape:
-    """Tiles may overlap at an edge, so only a short block or a small matrix needs padding."""
-    batch, rows, columns = stack
-    rows = max(rows, BLOCK) if axis == -1 else rows + -rows % BLOCK
-    return batch, rows, max(columns + -columns % BLOCK, TILE_WIDTH)
+def _fold(x: Array, axis: int, stack: Shape) -> Array:
+    """x as the kernel takes it. Blocks along rows are independent, so rows are cut to fit tiles."""
+    columns = _whole(stack[2])
+    blocks = columns // BLOCK if axis < -1 else math.gcd(columns // BLOCK, WIDEST)
+    padded = axes.pad_to_multiple(x.reshape(stack), BLOCK, -1)
+    return padded.reshape(stack[0], -1, blocks, BLOCK // RUN, RUN)
 
 
-def _pad(x: Array, shape: Shape) -> Array:
-    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
+def _whole(columns: int) -> int:
+    return columns + -columns % BLOCK
+
+
+def _end_with(output: Array, end: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(output, end, output.shape[1] - end.shape[1], 1)

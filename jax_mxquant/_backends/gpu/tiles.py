@@ -1,6 +1,7 @@
 """The Mosaic GPU kernel. It reads a tile into registers once, and writes all that is asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,109 +11,124 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_mxquant import _compat
-from jax_mxquant._backends.gpu.geometry import BLOCK, TILE_BLOCKS
-from jax_mxquant._numerics import codec, floats, noise, scales
+from jax_mxquant._backends.gpu import registers
+from jax_mxquant._backends.gpu.geometry import BLOCK, Tile
+from jax_mxquant._numerics import codec, scales
 from jax_mxquant._spec.encodings import Stored
 from jax_mxquant._spec.schemes import Scheme
 
-_TILE = (BLOCK, TILE_BLOCKS, BLOCK)  # rows, blocks, columns of a block
-# A lane holds 8 neighbours, which is one 16-byte load, and a warp two whole 32x32 blocks.
-# No maximum then crosses warps, and shared memory is not needed.
-_LAYOUT = plgpu.Layout.TILED(
-    plgpu.Tiling(((4, TILE_BLOCKS, BLOCK), (4, 2, BLOCK), (8,))),
-    warp_dims=(-6,),
-    lane_dims=(-4, -3, -2),
-    vector_dim=-1,
-)
 # For each block shape, the axes of a tile that its scales keep.
-_SCALE_AXES: dict[tuple[int, ...], tuple[int, ...]] = {(-1,): (0, 1), (-2,): (1, 2), (-2, -1): (1,)}
+_SCALE_AXES: dict[tuple[int, ...], registers.Axes] = {
+    (-1,): (0, 1),
+    (-2,): (1, 2, 3),
+    (-2, -1): (1,),
+}
 
 
 def quantize(
     x: Array,
     row_counters: Sequence[Array],
+    tile: Tile,
     schemes: Sequence[Scheme],
     *,
     fake: bool,
     native: bool,
     interpret: Any,
-) -> Any:
-    """A `Stored` of codes and scale bytes for each scheme, or with `fake` the dequantized values.
+) -> list[Stored]:
+    """Codes and scale bytes for each scheme, or with `fake` the dequantized values and no scales.
+
+    Where blocks run down the matrices, the rows after the last whole tile are left unwritten.
 
     Args:
-      x: `[rows, blocks, 32]`, at least one tile in size.
+      x: `[matrices, rows, blocks, 4, 8]`, at least one tile in size.
       row_counters: for stochastic rounding, `noise.counters` at the start of each row.
     """
-    rows, blocks, _ = x.shape
-    tiles_across = pl.cdiv(blocks, TILE_BLOCKS)
-    code_dtype = jnp.uint4 if schemes[0].format.packed else jnp.uint8
+    matrices, rows, blocks = x.shape[:3]
+    tiles_down = rows // tile.rows if tile.has_columns else pl.cdiv(rows, tile.rows)
+    tiles_across = pl.cdiv(blocks, tile.blocks)
+    types, tree = jax.tree.flatten([_output_types(x, scheme, fake) for scheme in schemes])
+    # Strips spare registers: see `_in_turn`. They would only slow the interpreter down.
+    strip = tile._replace(rows=tile.step) if native else tile
 
     def kernel(x_ref: Any, *refs: Any) -> None:
-        counter_refs, output_refs = refs[: len(row_counters)], iter(refs[len(row_counters) :])
-        tile = lax.axis_index("tile")
-        tile_row, tile_column = lax.div(tile, tiles_across), lax.rem(tile, tiles_across)
+        counter_refs = refs[: len(row_counters)]
+        outputs = jax.tree.unflatten(tree, refs[len(row_counters) :])
+        index = lax.axis_index("tile")
+        band, tile_column = lax.div(index, tiles_across), lax.rem(index, tiles_across)
+        matrix, tile_row = lax.div(band, tiles_down), lax.rem(band, tiles_down)
         # The last tile overlaps its neighbour, and both write the same bytes there.
-        first_block = jnp.minimum(tile_column * TILE_BLOCKS, blocks - TILE_BLOCKS)
-        down = pl.ds(jnp.minimum(tile_row * BLOCK, rows - BLOCK), BLOCK)
-        across = pl.ds(first_block, TILE_BLOCKS)
+        first_row = jnp.minimum(tile_row * tile.rows, rows - tile.rows)
+        first_block = jnp.minimum(tile_column * tile.blocks, blocks - tile.blocks)
+        down, across = pl.ds(first_row, tile.rows), pl.ds(first_block, tile.blocks)
+        values = registers.load(tile, x_ref.at[matrix, down, across])
+        counters = [registers.load(tile, ref.at[matrix, down]) for ref in counter_refs]
 
-        values = plgpu.load(x_ref.at[down, across], layout=_LAYOUT, optimized=False)
-        bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
-        draws = (
-            _noise([ref.at[down] for ref in counter_refs], first_block) if counter_refs else None
-        )
-        for scheme in schemes:
+        def store(ref: Any, down: Any, values: Array) -> None:
+            _compat.mosaic_store(ref.at[matrix, down, across], values.astype(ref.dtype))
+
+        def choose_scales(scheme: Scheme, output: Stored, values: Array, down: Any) -> Array:
             kept = _SCALE_AXES[scheme.blocks.axes]
-            largest = bits & floats.MAGNITUDE
-            for axis in (2, 0):
-                largest = largest if axis in kept else largest.max(axis)
+            largest = registers.largest(values, kept)
             scale, _ = scales.of(scheme.format).choose(largest, scheme, x.dtype)
-            operands = (bits, _spread(scale, kept), draws)
-            if fake:
-                _store(
-                    next(output_refs).at[down, across],
-                    codec.round_trip(scheme, x.dtype, *operands, native=native),
-                )
-                continue
-            _store(
-                next(output_refs).at[down, across], codec.encode(scheme, *operands, native=native)
-            )
-            _store(next(output_refs).at[down if 0 in kept else tile_row, across], scale)
+            if not fake:
+                store(output.scale, down, scale)
+            return registers.spread(strip, scale, kept)
 
-    outputs = []
-    for scheme in schemes:
-        kept = _SCALE_AXES[scheme.blocks.axes]
-        scale_shape = (rows if 0 in kept else rows // BLOCK, blocks, *[BLOCK] * (2 in kept))
-        outputs += [
-            jax.ShapeDtypeStruct(x.shape, code_dtype),
-            jax.ShapeDtypeStruct(scale_shape, jnp.uint8),
-        ]
-    results = plgpu.kernel(
-        kernel,
-        out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype)] if fake else outputs,
-        # One axis, since CUDA limits the others to 65535.
-        grid=(pl.cdiv(rows, BLOCK) * tiles_across,),
-        grid_names=("tile",),
-        interpret=interpret,
-    )(x, *row_counters)
-    return results[0] if fake else list(map(Stored, results[::2], results[1::2]))
+        shared_by_strips = {
+            scheme: choose_scales(scheme, output, values, tile_row)
+            for scheme, output in zip(schemes, outputs, strict=True)
+            if -2 in scheme.blocks.axes
+        }
 
+        def write_strip(top: int) -> None:
+            part, *starts = (each[top : top + strip.rows] for each in (values, *counters))
+            down = pl.ds(first_row + top, strip.rows)
+            bits = registers.widen(part)
+            draws = registers.draws(strip, first_block, *starts) if starts else None
+            for scheme, output in zip(schemes, outputs, strict=True):
+                if (scale := shared_by_strips.get(scheme)) is None:
+                    scale = choose_scales(scheme, output, part, down)
+                if fake:
+                    data = codec.round_trip(scheme, x.dtype, bits, scale, draws, native=native)
+                else:
+                    data = codec.encode(scheme, bits, scale, draws, native=native)
+                    data = registers.pack(strip, data) if scheme.format.packed else data
+                store(output.data, down, data)
 
-def _spread(values: Array, axes: tuple[int, ...]) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(values, _TILE, axes), _LAYOUT)
+        _in_turn(write_strip, range(0, tile.rows, strip.rows), index)
 
-
-def _noise(row_refs: Sequence[Any], first_block: Array) -> Array:
-    per_row = _LAYOUT.reduce((1, 2))
-    start, stride = (
-        _spread(plgpu.load(ref, layout=per_row, optimized=False), (0,)) for ref in row_refs
-    )
-    block, within = (
-        plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, _TILE, axis), _LAYOUT) for axis in (1, 2)
-    )
-    column = (first_block + block) * BLOCK + within
-    return noise.uniform(start + column.astype(jnp.uint32) * stride)
+    with jax.enable_x64(False):  # Mosaic's indices are int32.
+        results = plgpu.kernel(
+            kernel,
+            out_type=types,
+            # One axis, since CUDA limits the others to 65535.
+            grid=(matrices * tiles_down * tiles_across,),
+            grid_names=("tile",),
+            # No memory is both read and written.
+            compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
+            interpret=interpret,
+        )(x, *row_counters)
+    return jax.tree.unflatten(tree, results)
 
 
-def _store(ref: Any, values: Array) -> None:
-    _compat.mosaic_store(ref, values.astype(ref.dtype))
+def _in_turn(write: Callable[[int], None], tops: range, index: Array) -> None:
+    """Puts each call but the first under a test that always holds, as `index` is not negative.
+
+    Given one long run of code, the assembler works on all strips at once, in three times the
+    registers. It moves nothing across a branch. What the strips share is done in the first.
+    """
+    write(tops[0])
+    unknown = lax.optimization_barrier(index)
+    for top in tops[1:]:
+        pl.when(unknown != -top)(partial(write, top))
+
+
+def _output_types(x: Array, scheme: Scheme, fake: bool) -> Stored:
+    if fake:
+        return Stored(jax.ShapeDtypeStruct(x.shape, x.dtype), None)
+    matrices, rows = x.shape[:2]
+    kept = _SCALE_AXES[scheme.blocks.axes]
+    across = [x.shape[1 + axis] for axis in kept if axis]
+    scale_shape = (matrices, rows if 0 in kept else pl.cdiv(rows, BLOCK), *across)
+    data = (x.shape[:-1], jnp.int32) if scheme.format.packed else (x.shape, jnp.uint8)
+    return Stored(jax.ShapeDtypeStruct(*data), jax.ShapeDtypeStruct(scale_shape, jnp.uint8))

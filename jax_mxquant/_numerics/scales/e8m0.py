@@ -45,6 +45,16 @@ def is_nan(factor: Array) -> Array:
     return factor == _NAN
 
 
+def unless_nan(factor: Array) -> Array:
+    """A mask of all ones, or of none for a NaN block."""
+    return factor - _NAN >> 8
+
+
+def native_scale(factor: Array) -> Array:
+    """The scale, for hardware that keeps subnormals."""
+    return power_of_two(factor - BIAS, least=constant(2.0**-BIAS))
+
+
 def native_inverse(factor: Array) -> Array:
     """One over the scale, for hardware that keeps subnormals."""
     return power_of_two(BIAS - factor, least=constant(2.0**-BIAS))
