@@ -23,15 +23,11 @@ def encode(
 ) -> Array:
     """The code of each element, in the low byte. `noise` in (0, 1) rounds stochastically."""
     format = scheme.format
-    if native and format in (E4M3FN, E5M2):
-        return _cast(scheme, bits, factor, noise)
-    if native and format.packed and scheme.round_mode in ("rint", "round"):
-        exact = e8m0.divide(bits, factor, format.element, native)
-        code = elements.encode_nearest(format.element, exact, bits, scheme.round_mode)
-    else:
-        code = elements.encode(format.element, _round(scheme, bits, factor, noise, native), bits)
-    if native:  # A mask joins the last step of either, where a select would be one more.
-        return code & e8m0.unless_nan(factor)
+    if native:
+        code = (_cast if format in (E4M3FN, E5M2) else _count)(scheme, bits, factor, noise)
+        # A mask joins the step before it, where a select would be one more.
+        return code & e8m0.unless_nan(factor).astype(code.dtype)
+    code = elements.encode(format.element, _round(scheme, bits, factor, noise, native), bits)
     return jnp.where(scales.of(format).is_nan(factor), 0, code)
 
 
@@ -112,8 +108,16 @@ def _cast(scheme: Scheme, bits: Array, factor: Array, noise: Array | None) -> Ar
             element, exact, bits, scheme.round_mode, noise, saturate=False
         )
         value = floats.with_sign(rounded.magnitude, bits)
-    code = _hardware_cast(element, value)
-    return code & e8m0.unless_nan(factor).astype(jnp.uint8)
+    return _hardware_cast(element, value)
+
+
+def _count(scheme: Scheme, bits: Array, factor: Array, noise: Array | None) -> Array:
+    """Encodes elements that the hardware has no cast for."""
+    element = scheme.format.element
+    if scheme.round_mode in ("rint", "round"):
+        exact = e8m0.divide(bits, factor, element, native=True)
+        return elements.encode_nearest(element, exact, bits, scheme.round_mode)
+    return elements.encode(element, _round(scheme, bits, factor, noise, native=True), bits)
 
 
 def _hardware_cast(element: Element, value: Array) -> Array:

@@ -57,7 +57,7 @@ def round_to_grid(
     if saturate:
         exact = jnp.minimum(exact, constant(element.largest))
     binade: Array | int = constant(2.0**element.min_exponent)
-    stretch = (BINADE + _first_count(element)) / 2**element.mantissa_bits
+    stretch = (BINADE + _first_count(element)) / 2**element.mantissa_bits  # from binade to anchor
     anchor: Array | int = constant(as_float(binade) * stretch)
     if element.max_exponent > element.min_exponent:
         binade = jnp.maximum(exact & INFINITY, binade)

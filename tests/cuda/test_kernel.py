@@ -40,7 +40,7 @@ def copies(program, size):
     found = ["temporary"] * (4 * program.executable.memory_analysis().temp_size_in_bytes >= size)
     for line in program.hlo[program.hlo.index("\nENTRY") :].splitlines():
         writer = re.match(r" +(?:ROOT )?(\S+) = (.*?) (?:fusion|fusion-start|copy)\(", line)
-        # An update has the type of the whole array. Were it not in place, it would need a temporary.
+        # An update has the type of the whole. Were it not in place, it would need a temporary.
         if writer and "dynamic_update_slice" not in line:
             for bits, shape in re.findall(r"\b[a-z]+(\d+)\w*\[([\d,]+)\]", writer[2]):
                 found += [writer[1]] * (
