@@ -153,8 +153,9 @@ def test_nnx_objects_behave_as_without_autocast():
     assert_close(stored.masks.get_value(), plain.masks.get_value())
 
     def double(layer, x):
+        y = layer(x)
         layer.kernel[...] *= 2
-        return layer(x)
+        return y
 
     with pytest.raises(TypeError, match="assigns floats to the MXArray 'kernel/value'"):
         mx.autocast(double)(stored.layer, X)
