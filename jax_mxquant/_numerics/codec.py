@@ -91,6 +91,20 @@ def decode_ordinary(format: Format, dtype: np.dtype, codes: Array, factor: Array
     bits = as_bits(unrounded * (1 / lift(format, single)))
     if format.element.has_nan:  # Other NaNs lie above the usual one, with either sign.
         bits = jnp.minimum(bits & floats.MAGNITUDE, constant(np.nan)) | bits & ~floats.MAGNITUDE
+    return _narrowed(format, dtype, bits)
+
+
+def round_trip_ordinary(
+    scheme: Scheme, dtype: np.dtype, bits: Array, factor: Array, noise: Array | None = None
+) -> Array:
+    """`round_trip` of zeros, or under a scale that `is_ordinary`. There no subnormal matters."""
+    format, rounded = scheme.format, _round(scheme, bits, factor, noise, native=True)
+    magnitude = rounded.magnitude * scales.of(format).multiplier(factor, 1)
+    sign = elements.sign(format.element, rounded, bits) << 31
+    return _narrowed(format, dtype, as_bits(magnitude) | sign)
+
+
+def _narrowed(format: Format, dtype: np.dtype, bits: Array) -> Array:
     is_held = dtype == jnp.bfloat16 and not format.has_tensor_scale
     narrowed = bits >> 16 if is_held else floats.narrow(bits, dtype)
     return lax.bitcast_convert_type(narrowed.astype(floats.unsigned(dtype)), dtype)

@@ -70,6 +70,21 @@ def test_every_value_there_and_back(dtype, format):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("round_mode", [*oracle.ROUND_MODES, "stochastic"])
+@pytest.mark.parametrize("format", ["e4m3fn", "e5m2", "e2m1", "mxint8"])
+def test_there_and_back_with_no_extreme_block(dtype, round_mode, format):
+    """Such an array takes a shorter way. It still has subnormals and a block of zeros."""
+    x = under_maxima(dtype).reshape(-1, 32)
+    top = np.abs(oracle.float64(x)).max(-1)
+    x = x[(top > 2.0**-60) & (top < float(jnp.finfo(dtype).max) / 4)][::4]
+    x[0], x[1:, 5] = -0.0, -jnp.finfo(dtype).smallest_subnormal
+    options = {"round_mode": round_mode, "scale_rule": "rceil"}
+    key = np.uint32([0, 7]) if round_mode == "stochastic" else None
+    expected = oracle.fake_quantize(x, format, key_words=key, **options)
+    assert_same_bytes(mx.fake_quantize(x, format, key=key, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_every_code_under_every_scale(dtype, format):
     positive = np.arange(len(oracle.elements(format)))

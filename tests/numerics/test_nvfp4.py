@@ -171,4 +171,6 @@ def test_refusals(call, error, message):
 @pytest.mark.parametrize("std", [1e-6, 1.0, 1e4])
 def test_a_large_array_comes_back(dtype, std):
     x = normal((512, 256), dtype, std=std)
-    assert_same_bytes(mx.dequantize(mx.quantize(x, "nvfp4")), oracle.fake_quantize(x, "nvfp4"))
+    x[0] = 0
+    for got in (mx.dequantize(mx.quantize(x, "nvfp4")), mx.fake_quantize(x, "nvfp4")):
+        assert_same_bytes(got, oracle.fake_quantize(x, "nvfp4"))

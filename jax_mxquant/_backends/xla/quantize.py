@@ -1,5 +1,6 @@
 """Quantizes in two passes: one for the scales, and one for the elements."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,16 +28,29 @@ def quantize(request: Quantize, target: Target, x: Array, seeds: Array | None) -
 
 
 def round_trip(request: RoundTrip, target: Target, x: Array, seeds: Array | None) -> Array:
-    return rounded(request.scheme, x, seeds)
+    scheme = request.scheme
+    if not fusion.is_worth_a_branch(target, x.size):
+        return rounded(scheme, x, seeds)
+    largest = _maxima(scheme, x)
+    chosen = _scales(scheme, largest, x.dtype)
+    factors = scales.of(scheme.format).factors(*chosen).astype(jnp.int32)
+    is_ordinary = (largest == 0) | codec.is_ordinary(scheme.format, x.dtype, factors)
+    ways = codec.round_trip_ordinary, codec.round_trip
+    return lax.cond(
+        is_ordinary.all(), *(partial(_walk, way, scheme, x, seeds, chosen) for way in ways)
+    )
 
 
 def rounded(scheme: Scheme, x: Array, seeds: Array | None = None) -> Array:
-    others = _beside_x(scheme, x, seeds, *_scales(scheme, x))
-    return codec.round_trip(scheme, x.dtype, floats.float32_bits(x), *others)
+    return _walk(codec.round_trip, scheme, x, seeds, _scales(scheme, _maxima(scheme, x), x.dtype))
+
+
+def _walk(way: Callable[..., Array], scheme: Scheme, x: Array, seeds: Any, chosen: Any) -> Array:
+    return way(scheme, x.dtype, floats.float32_bits(x), *_beside_x(scheme, x, seeds, *chosen))
 
 
 def _quantize(scheme: Scheme, target: Target, x: Array, seeds: Array | None) -> Stored:
-    scale, tensor_scale = _scales(scheme, x)
+    scale, tensor_scale = _scales(scheme, _maxima(scheme, x), x.dtype)
     operands = [x, *_beside_x(scheme, x, seeds, scale, tensor_scale)]
     if scheme.format.packed:
         # Pairs vectorize only while their scale is a constant, so a ragged end gets its own loop.
@@ -93,12 +107,16 @@ def _pair_bits(pairs: Array) -> list[Array]:
     return [floats.widen(half, pairs.dtype) for half in (word & 0xFFFF, word >> 16)]
 
 
-def _scales(scheme: Scheme, x: Array) -> tuple[Array, Array | None]:
+def _maxima(scheme: Scheme, x: Array) -> Array:
+    """The float32 bits of each block's largest magnitude."""
     largest = block_maxima(floats.magnitude_bits(x), scheme.blocks)
     if scheme.format.has_tensor_scale:  # They are then read twice.
         largest = boundary(largest)
-    largest = floats.widen(largest, x.dtype)
-    scale, tensor_scale = scales.of(scheme.format).choose(largest, scheme, x.dtype)
+    return floats.widen(largest, x.dtype)
+
+
+def _scales(scheme: Scheme, largest: Array, dtype: Any) -> tuple[Array, Array | None]:
+    scale, tensor_scale = scales.of(scheme.format).choose(largest, scheme, dtype)
     return boundary(scale.astype(jnp.uint8)), tensor_scale
 
 
