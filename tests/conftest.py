@@ -1,4 +1,6 @@
 import shutil
+import zlib
+from collections import defaultdict
 
 import jax
 import pytest
@@ -14,6 +16,20 @@ from jax_mxquant._backends import choice  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+SAMPLE = 3
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """By default each test runs on a fixed sample of its cases. The others are `exhaustive`."""
+    cases = defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        cases[item.path, item.originalname].append(item)
+    for group in cases.values():
+        for item in group[SAMPLE:]:
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture(scope="session")
