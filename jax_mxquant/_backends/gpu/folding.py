@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
@@ -12,7 +13,7 @@ from jax_mxquant import _compat
 from jax_mxquant._backends.gpu.geometry import BLOCK, RUN, WIDEST, Tile
 from jax_mxquant._backends.kernel import Obstacle
 from jax_mxquant._compat import Target
-from jax_mxquant._numerics import axes, noise, packing
+from jax_mxquant._numerics import axes, floats, noise, packing
 from jax_mxquant._spec.encodings import Stored, packed_shape
 from jax_mxquant._spec.formats import E1M2, E2M1, E4M3FN, E5M2, Format
 from jax_mxquant._spec.requests import Quantize, RoundTrip
@@ -62,7 +63,9 @@ class GpuKernel:
         stack = _stack_shape(first, x.shape, mapped=0 if seeds is None else seeds.ndim - 1)
         counters = () if seeds is None else noise.counters(seeds, x.shape)
         row_counters = [_fold(each, first, stack)[..., 0, 0, 0] for each in counters]
-        outputs = self._cover(request, _fold(x, first, stack), row_counters)
+        # Numbers travel as bits, since XLA may flush subnormals when it pads or updates floats.
+        bits = _fold(x.view(floats.unsigned(x.dtype)), first, stack)
+        outputs = self._cover(request, x.dtype, bits, row_counters)
 
         def unfold(output: Array, within: Shape, shape: Shape) -> Array:
             return lax.slice(output.reshape(*within[:2], -1), (0, 0, 0), within).reshape(shape)
@@ -76,13 +79,13 @@ class GpuKernel:
             )
 
         if isinstance(request, RoundTrip):
-            return unfold(outputs[0].data, stack, x.shape)
+            return unfold(outputs[0].data, stack, x.shape).view(x.dtype)
         return packing.arrange(request, list(map(unfold_stored, request.schemes, outputs)), x.shape)
 
     def _cover(
-        self, request: Quantize | RoundTrip, x: Array, counters: list[Array]
+        self, request: Quantize | RoundTrip, dtype: np.dtype, x: Array, counters: list[Array]
     ) -> list[Stored]:
-        """`tiles.quantize` for any number of rows."""
+        """`tiles.quantize` for any number of rows, given the bits of `dtype` numbers."""
         from jax_mxquant._backends.gpu import tiles  # Pallas is slow to import.
 
         rows, has_columns = x.shape[1], _first_axis(request.schemes) < -1
@@ -91,7 +94,7 @@ class GpuKernel:
             axes.pad_to_multiple(each, max(rows, tile.rows), 1) for each in (x, *counters)
         )
         outputs = tiles.quantize(
-            x,
+            x.view(dtype),
             counters,
             tile,
             [scheme.folded() for scheme in request.schemes],
@@ -103,7 +106,7 @@ class GpuKernel:
             return jax.tree.map(lambda output: output[:, :rows], outputs)
         if has_columns and (left := rows % tile.rows):
             # A short last block gets a launch of its own, and XLA writes its results in place.
-            ends = self._cover(request, x[:, -left:], [each[:, -left:] for each in counters])
+            ends = self._cover(request, dtype, x[:, -left:], [each[:, -left:] for each in counters])
             return jax.tree.map(_end_with, outputs, ends)
         return outputs
 

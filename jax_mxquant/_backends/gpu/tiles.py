@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_mxquant import _compat
 from jax_mxquant._backends.gpu import registers
 from jax_mxquant._backends.gpu.geometry import BLOCK, Tile
-from jax_mxquant._numerics import codec, scales
+from jax_mxquant._numerics import codec, floats, scales
 from jax_mxquant._spec.encodings import Stored
 from jax_mxquant._spec.schemes import Scheme
 
@@ -35,7 +35,7 @@ def quantize(
     native: bool,
     interpret: Any,
 ) -> list[Stored]:
-    """Codes and scale bytes for each scheme, or with `fake` the dequantized values and no scales.
+    """Codes and scale bytes for each scheme, or with `fake` only the dequantized values' bits.
 
     Where blocks run down the matrices, the rows after the last whole tile are left unwritten.
 
@@ -90,6 +90,7 @@ def quantize(
                     scale = choose_scales(scheme, output, part, down)
                 if fake:
                     data = codec.round_trip(scheme, x.dtype, bits, scale, draws, native=native)
+                    data = lax.bitcast_convert_type(data, output.data.dtype)
                 else:
                     data = codec.encode(scheme, bits, scale, draws, native=native)
                     data = registers.pack(strip, data) if scheme.format.packed else data
@@ -125,7 +126,7 @@ def _in_turn(write: Callable[[int], None], tops: range, index: Array) -> None:
 
 def _output_types(x: Array, scheme: Scheme, fake: bool) -> Stored:
     if fake:
-        return Stored(jax.ShapeDtypeStruct(x.shape, x.dtype), None)
+        return Stored(jax.ShapeDtypeStruct(x.shape, floats.unsigned(x.dtype)), None)
     matrices, rows = x.shape[:2]
     kept = _SCALE_AXES[scheme.blocks.axes]
     across = [x.shape[1 + axis] for axis in kept if axis]
