@@ -142,7 +142,7 @@ def test_is_not_chosen_until_checked_on_hardware():
 
 @pytest.fixture
 def saturating_cast(monkeypatch):
-    """The FP8 cast of a GPU. tests/cuda checks that the compiled kernel has it."""
+    """The FP8 cast of a GPU. tests/compiled checks that the compiled kernel has it."""
     cast = codec._hardware_cast
 
     def saturating(element, value):

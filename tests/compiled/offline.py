@@ -1,6 +1,6 @@
 """Compiles for an NVIDIA GPU on a machine that has neither the GPU nor its driver.
 
-    JAX_PLATFORMS=cpu TEST_SM=100 pytest tests/cuda
+    JAX_PLATFORMS=cpu TEST_SM=100 pytest tests/compiled
 
 Without the first variable, JAX drops its CUDA plugin when it finds no GPU. The second is 90 for
 Hopper or 100 for Blackwell, since Mosaic assembles for only one architecture in a process.

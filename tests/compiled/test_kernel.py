@@ -11,8 +11,8 @@ import pytest
 from support import DTYPES
 
 import jax_mxquant as mx
-from cuda.assembly import assemble
-from cuda.offline import SM, compile_for, needs_compiler
+from compiled.assembly import assemble
+from compiled.offline import SM, compile_for, needs_compiler
 
 pytestmark = needs_compiler
 

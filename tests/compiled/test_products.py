@@ -8,7 +8,7 @@ import pytest
 from products.reference import products
 
 import jax_mxquant as mx
-from cuda.offline import SM, compile_for, needs_compiler
+from compiled.offline import SM, compile_for, needs_compiler
 
 pytestmark = needs_compiler
 
