@@ -23,10 +23,11 @@ SAMPLE = 3
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """By default each test runs on a fixed sample of its cases. The others are `exhaustive`."""
+    """Of a `sampled` test, all cases but a fixed few are `exhaustive`."""
     cases = defaultdict(list)
     for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
-        cases[item.path, item.originalname].append(item)
+        if item.get_closest_marker("sampled"):
+            cases[item.path, item.originalname].append(item)
     for group in cases.values():
         for item in group[SAMPLE:]:
             item.add_marker(pytest.mark.exhaustive)

@@ -7,6 +7,8 @@ from support import DTYPES, as_bytes, assert_same_bytes, normal, rough, skip_if_
 
 import jax_mxquant as mx
 
+pytestmark = pytest.mark.sampled
+
 TILES, AXIS = mx.dynamic_block_mx_quant, mx.dynamic_mx_quant
 
 

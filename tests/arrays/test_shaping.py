@@ -11,6 +11,8 @@ from support import assert_same_bytes, make_mesh, normal
 
 import jax_mxquant as mx
 
+pytestmark = pytest.mark.sampled
+
 formats = pytest.mark.parametrize("format", ["e4m3fn", "e2m1", "nvfp4"])
 
 

@@ -7,11 +7,15 @@ import jax
 import numpy as np
 
 from jax_mxquant._backends.gpu.folding import GpuKernel
+from jax_mxquant._backends.tensor_cores import TensorCores
 
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter(GpuKernel):
     platforms: tuple[str, ...] = ("cpu",)
+    multiplier: TensorCores = dataclasses.field(
+        default_factory=lambda: TensorCores(automatic=False)
+    )
     native: bool = False  # The interpreter computes on the CPU, which flushes subnormals.
 
     def run(self, request, x, seeds):

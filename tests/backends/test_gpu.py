@@ -128,7 +128,7 @@ def test_needs_cuda_and_a_recent_jax(monkeypatch):
 @needs_mosaic
 def test_needs_a_target_of_hopper_or_newer():
     request = Quantize((Scheme(as_format("e2m1"), Blocks((-1,), 32)),))
-    choose = partial(choice.choose, "gpu", request, jax.typeof(normal((64, 64))))
+    choose = partial(choice.choose, "gpu", request, [jax.typeof(normal((64, 64)))])
     for capability in (9.0, 10.0, 12.0, None):
         assert choose(Target(("cuda",), capability=capability)) == "gpu"
     with pytest.raises(ValueError, match=r"needs Hopper or newer; got compute capability 8\.9"):

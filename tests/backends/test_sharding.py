@@ -12,6 +12,8 @@ from support import COLLECTIVES, MESHES, assert_same_bytes, lowered, make_mesh, 
 
 import jax_mxquant as mx
 
+pytestmark = pytest.mark.sampled
+
 
 def everything(x, **backend):
     y, scale1, scale2 = tiles = mx.dynamic_block_mx_quant(x, "e2m1", **backend)

@@ -16,7 +16,10 @@ import jax_mxquant as mx
 from jax_mxquant import _compat
 from jax_mxquant._backends import choice
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs jax 0.12")
+pytestmark = [
+    pytest.mark.sampled,
+    pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs jax 0.12"),
+]
 HOPPER, BLACKWELL = 9.0, 10.0
 
 

@@ -16,6 +16,8 @@ import jax_mxquant as mx
 from models import wrappers
 from models.wrappers import equations, primitives
 
+pytestmark = pytest.mark.sampled
+
 W, X = jnp.asarray(normal((2, 64, 64), jnp.float32, std=0.2)), normal((40, 64), jnp.float32, 1)
 X = jnp.asarray(X)
 

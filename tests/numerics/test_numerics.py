@@ -20,6 +20,8 @@ from support import (
 
 import jax_mxquant as mx
 
+pytestmark = pytest.mark.sampled
+
 
 def check(x, format, backend, **options):
     with skip_if_refused(backend):

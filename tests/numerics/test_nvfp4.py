@@ -12,6 +12,8 @@ from support import DTYPES, assert_same_bytes, every_value, lowered, normal, rou
 import jax_mxquant as mx
 from jax_mxquant._numerics import division
 
+pytestmark = pytest.mark.sampled
+
 quantize = partial(mx.quantize, format="nvfp4")
 
 

@@ -11,6 +11,8 @@ from support import assert_same_bytes, normal, rough, skip_if_refused
 
 import jax_mxquant as mx
 
+pytestmark = pytest.mark.sampled
+
 FUNCTIONS = {
     "dynamic_block_mx_quant": {},
     "dynamic_mx_quant": {"axis": 0},

@@ -12,6 +12,8 @@ from support import normal
 import jax_mxquant as mx
 from products.reference import KEY, MIXED, RECIPES, assert_close, products, reference
 
+pytestmark = pytest.mark.sampled
+
 MATRICES = ((1,), (0,)), ((), ())
 Q = mx.Quantizer
 

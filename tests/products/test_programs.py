@@ -17,6 +17,8 @@ from jax import lax
 import jax_mxquant as mx
 from products.reference import KEY, RECIPES, assert_close, reference
 
+pytestmark = pytest.mark.sampled
+
 SIDE, DEPTH = 32, 3
 
 

@@ -13,7 +13,7 @@ from support import lowered, normal
 import jax_mxquant as mx
 from products.reference import KEY, MIXED, RECIPES, assert_close, products, reference
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
+pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("small_chunks")]
 
 _TILED = mx.Product(mx.Quantizer("e2m1", tiles=True, block_size=16), mx.Quantizer("e2m1"))
 ROTATED = mx.Recipe(_TILED, _TILED, dataclasses.replace(_TILED, hadamard=True))

@@ -14,6 +14,8 @@ from support import COLLECTIVES, MESHES, make_mesh, normal
 import jax_mxquant as mx
 from products.reference import assert_close
 
+pytestmark = pytest.mark.sampled
+
 
 def loss(x, w, recipe, **options):
     dimensions = ((1,), (0,)), ((), ())

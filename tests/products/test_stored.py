@@ -12,7 +12,7 @@ from support import DTYPES, normal
 import jax_mxquant as mx
 from products.reference import assert_close
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
+pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("small_chunks")]
 
 
 def stored(shape, format, dtype=jnp.bfloat16, **options):

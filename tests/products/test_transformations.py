@@ -11,6 +11,8 @@ from support import normal
 import jax_mxquant as mx
 from products.reference import KEY, RECIPES, assert_close, products, reference
 
+pytestmark = pytest.mark.sampled
+
 MATRICES = "mk kn mn k"
 
 
