@@ -110,12 +110,12 @@ def ragged_dot(
       group_sizes: how many tokens each group has, `[G]`. Rows past the last group give zeros.
     """
     sizes = group_sizes if isinstance(group_sizes, Array) else np.asarray(group_sizes)
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+    if getattr(sizes.dtype, "kind", None) not in ("i", "u"):
         raise TypeError(f"group_sizes must be an array of integers; got {sizes.dtype}")
     rows, *_ = (*np.shape(lhs), None)
     if not isinstance(sizes, jax.core.Tracer) and isinstance(rows, int):
-        known = np.asarray(sizes)
-        if (known < 0).any() or known.sum() > rows:
+        known = np.asarray(sizes).ravel().tolist()
+        if min(known, default=0) < 0 or sum(known) > rows:
             raise ValueError(
                 f"group_sizes must not be negative, and sum to at most the {rows} rows of lhs; "
                 f"got {known}"

@@ -12,6 +12,8 @@ from jax_mxquant import _compat
 from jax_mxquant._backends.xla.fusion import WORTH_A_BRANCH, boundary
 from jax_mxquant._numerics import axes, packing
 
+_CACHE_LINE = 16  # words
+
 
 def transposed(x: Array, order: tuple[int, ...]) -> Array:
     """On the CPU, bytes move four at a time. One by one, each may miss the cache."""
@@ -22,7 +24,10 @@ def transposed(x: Array, order: tuple[int, ...]) -> Array:
     def in_words(x: Array) -> Array:
         runs = axes.split(x, order[-1], 4).astype(jnp.uint32)
         parts = (lax.index_in_dim(runs, i, order[-1] + 1, False) << 8 * i for i in range(4))
-        words = _compat.loop_barrier(functools.reduce(operator.or_, parts))
+        words = functools.reduce(operator.or_, parts)
+        # Rows that lie a power of two apart would all compete for one place in the cache.
+        spare = [(0, 0)] * (x.ndim - 1) + [(0, _CACHE_LINE * (x.shape[-1] % 256 == 0))]
+        words = axes.first(_compat.loop_barrier(jnp.pad(words, spare)), x.shape[-1], -1)
         return axes.merge(lax.bitcast_convert_type(words.transpose(order), jnp.uint8), -1)
 
     return lax.platform_dependent(x, cpu=in_words, default=lambda x: x.transpose(order))
@@ -34,6 +39,6 @@ def transpose_packed(data: Array, columns: int) -> Array:
     upper, lower = (row_pairs[..., None, :, row, :] for row in range(2))
     shifts = np.array([0, 4], np.uint8).reshape(*[1] * (data.ndim - 2), 2, 1, 1)
     by_parity = packing.pack(upper >> shifts & 15, lower >> shifts & 15)
-    # On its own, the transposition runs in XLA's blocked routine.
-    swapped = jnp.moveaxis(boundary(by_parity), -1, -3)
+    *leading, parity, rows, pairs = range(by_parity.ndim)
+    swapped = transposed(boundary(by_parity), (*leading, pairs, parity, rows))
     return axes.first(axes.merge(swapped, -2), columns, -2)
