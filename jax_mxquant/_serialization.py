@@ -73,12 +73,15 @@ def _record(value: Any) -> dict[str, Any]:
     return {"type": type(value).__name__, "version": _VERSION, "fields": fields}
 
 
-def restore(record: dict[str, Any]) -> Any:
-    if record["version"] > _VERSION:
+def require_known_version(kind: str, version: int) -> None:
+    if version > _VERSION:
         raise ValueError(
-            f"this {record['type']} has format version {record['version']}; upgrade jax_mxquant "
-            "to read it"
+            f"this {kind} has format version {version}; upgrade jax_mxquant to read it"
         )
+
+
+def restore(record: dict[str, Any]) -> Any:
+    require_known_version(record["type"], record["version"])
     return _MAKERS[record["type"]](**record["fields"])
 
 

@@ -34,7 +34,7 @@ def remembered(prepare: Callable[..., _T]) -> Callable[..., _T]:
         inner_types = tuple([type(i) for each in options if isinstance(each, tuple) for i in each])
         try:
             return cached(inner_types, *options)
-        except TypeError:  # An option that cannot be hashed is one that `prepare` refuses.
+        except TypeError:  # Options that cannot be hashed are prepared each time.
             pass
         return prepare(*options)
 

@@ -89,7 +89,7 @@ def _block_scaled_refusal(request: Dot, sides: tuple[Side, Side]) -> str | None:
 def _unpacking_refusal(request: Dot, sides: tuple[Side, Side]) -> str | None:
     """Tiles are unpacked to bfloat16 in registers. That pays only if it keeps a weight packed."""
     if not any(request.encodings) or request.saved or request.step.rotation > 1:
-        return "nothing is stored"
+        return "no stored weight would stay packed"
     for side in sides:
         if side.format is None and side.dtype != jnp.bfloat16:
             return "it would round an operand to bfloat16"

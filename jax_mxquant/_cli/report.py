@@ -12,9 +12,9 @@ import jax
 import jax_mxquant as mx
 from jax_mxquant import _terminal
 from jax_mxquant._arrays import arguments
-from jax_mxquant._cli import errors
-from jax_mxquant._cli.errors import Power
+from jax_mxquant._cli import sqnr
 from jax_mxquant._cli.matrices import Matrices
+from jax_mxquant._cli.sqnr import Power
 from jax_mxquant._spec.formats import Format, as_format
 from jax_mxquant.checkpoint import _layers, _sources
 from jax_mxquant.checkpoint._catalog import Catalog
@@ -85,7 +85,7 @@ def _powers(
             for label in labels[group]:
                 rule = arguments.as_weight_scale_rule(None, formats[label])
                 restored = mx.fake_quantize(x, label, scale_rule=rule)
-                powers[label].update(zip(group, errors.powers(x, restored, spans), strict=True))
+                powers[label].update(zip(group, sqnr.powers(x, restored, spans), strict=True))
             bar.update(sizes[group])
     return powers
 
@@ -118,7 +118,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
             label,
             str(len(each["tensors"])),
             _terminal.size(each["bytes"]),
-            errors.decibels(each["sqnr_db"]),
+            sqnr.decibels(each["sqnr_db"]),
         ]
         for label, each in formats.items()
     ]
@@ -129,8 +129,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
         if worst := [t for t in each["tensors"][:_WORST] if math.isfinite(t["sqnr_db"])]:
             lines += ["", f"Worst in {label}:"]
             lines += [
-                f"  {errors.decibels(t['sqnr_db'])}  {_terminal.printable(t['name'])}"
-                for t in worst
+                f"  {sqnr.decibels(t['sqnr_db'])}  {_terminal.printable(t['name'])}" for t in worst
             ]
         left = each["left"] | dict.fromkeys(
             each["not_finite"], "NaN or infinity, which convert refuses"

@@ -17,8 +17,8 @@ from jax.extend.backend import get_backend
 import jax_mxquant as mx
 from jax_mxquant import _terminal
 from jax_mxquant._backends import choice
-from jax_mxquant._cli import errors
-from jax_mxquant._cli.errors import Power
+from jax_mxquant._cli import sqnr
+from jax_mxquant._cli.sqnr import Power
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes
 from jax_mxquant._spec import operator_options as vendor
@@ -67,7 +67,7 @@ class Totals:
         if not has_error:
             return True
         q = mx.MXArray.from_ascend(outputs[0], outputs[1], self.format.name, dtype=x.dtype)
-        [power] = errors.powers(even, mx.dequantize(q), [slice(None)])
+        [power] = sqnr.powers(even, mx.dequantize(q), [slice(None)])
         if power.is_finite:
             self.power = power.plus(self.power or Power())
         return power.is_finite
@@ -77,7 +77,7 @@ class Totals:
             self.format.name,
             _terminal.size(bytes_before),
             _terminal.size(self.bytes_out),
-            errors.decibels(self.power.sqnr_db if self.power else None),
+            sqnr.decibels(self.power.sqnr_db if self.power else None),
             f"{self.bytes_in / self.seconds / 1e9:.2f} GB/s",
             "+".join(sorted(self.backends)),
         ]

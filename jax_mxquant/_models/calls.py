@@ -3,7 +3,9 @@
 A body is called as `body(key, *operands)`. It has the key of its own step, or None.
 """
 
+import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +22,9 @@ from jax_mxquant._models.standins import StandIn, plain, scanned
 
 Body: TypeAlias = Callable[..., list[Any]]
 
+# Layers that shared a program still do, for as long as its jaxpr lives.
+_PROGRAMS: weakref.WeakKeyDictionary[Any, dict[Any, Body]] = weakref.WeakKeyDictionary()
+
 
 def folded(key: Array | None, number: Any) -> Array | None:
     return None if key is None else jax.random.fold_in(key, number)
@@ -29,7 +34,7 @@ def _call(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequence[
     return body(key, *operands)
 
 
-def _jit(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequence[Any]:
+def _jit(eqn: JaxprEqn, key: Any, operands: list[Any], body: Any) -> Sequence[Any]:
     def placements(end: str) -> list[Any]:
         pairs = zip(eqn.params[f"{end}_layouts"], eqn.params[f"{end}_shardings"], strict=True)
         return [(Format(l, s) if l else s) if isinstance(s, Sharding) else None for l, s in pairs]  # noqa: E741
@@ -38,18 +43,17 @@ def _jit(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequence[A
     inputs = zip(placements("in"), operands, strict=True)
     options = [(name, eqn.params[name]) for name in ("keep_unused", "inline")]
     donated = tuple(1 + i for i, gives in enumerate(eqn.params["donated_invars"]) if gives)
-    return _jitted(
-        body,
-        eqn.params["name"],
-        tuple(None if isinstance(operand, StandIn) else placed for placed, operand in inputs),
-        tuple(placements("out")),
-        donate_argnums=donated,
-        **dict(options),
-    )(key, *operands)
+    options += [("donate_argnums", donated), ("name", eqn.params["name"])]
+    placed = tuple(None if isinstance(operand, StandIn) else own for own, operand in inputs)
+    settings = placed, tuple(placements("out")), eqn.params["compiler_options_kvs"]
+    programs, identity = _PROGRAMS.setdefault(body.closed, {}), (body.plan, body.multiply)
+    if (entry := (identity, settings, *options)) not in programs:
+        weak = dataclasses.replace(body, closed=weakref.proxy(body.closed))
+        programs[entry] = _jitted(weak, *settings, **dict(options))
+    return programs[entry](key, *operands)
 
 
-@functools.lru_cache(maxsize=256)  # so that layers which shared a program still do
-def _jitted(body: Body, name: str, inputs: Any, outputs: Any, **options: Any) -> Body:
+def _jitted(body: Body, inputs: Any, outputs: Any, flags: Any, name: str, **options: Any) -> Body:
     def function(*operands: Any) -> Any:
         results = zip(body(*operands), outputs, strict=True)
         return tuple(plain([each])[0] if placed else each for each, placed in results)
@@ -59,7 +63,7 @@ def _jitted(body: Body, name: str, inputs: Any, outputs: Any, **options: Any) ->
         options["in_shardings"] = None, *inputs
     if any(outputs):
         options["out_shardings"] = outputs
-    return jax.jit(function, **options)
+    return jax.jit(function, compiler_options=dict(flags) or None, **options)
 
 
 def _checkpoint(eqn: JaxprEqn, key: Any, operands: list[Any], body: Body) -> Sequence[Any]:

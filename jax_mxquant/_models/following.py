@@ -175,7 +175,7 @@ def _product(eqn: JaxprEqn, operands: list[Mark], found: Findings) -> tuple[Any,
     if site.is_alone or site.is_stored:
         found.uses.append(Use(operands[side], site, eqn))
         return site, [_ACTIVATION]
-    return None, [None]
+    return None, [_changed(eqn, operands)]
 
 
 def _other(eqn: JaxprEqn, operands: list[Mark], found: Findings) -> tuple[None, list[Mark]]:

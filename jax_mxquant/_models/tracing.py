@@ -51,16 +51,19 @@ class Traced:
         """Given the jaxpr's results, and for each the number of the leaf that it merely is."""
         rest = zip(computed, origins, strict=True)
         result = self.tree.unflatten(next(rest)[0] if e is _HOLE else e for e in self.results)
-        stored = {leaf.keys: number for number, leaf in enumerate(self.leaves) if leaf.is_stored}
+        stored: dict[Any, Leaf] = {
+            number: leaf for number, leaf in enumerate(self.leaves) if leaf.is_stored
+        }
         for assignment in self.assignments:
             filled = [next(rest) if each is _HOLE else (each, None) for each in assignment.leaves]
-            if assignment.path not in stored:
-                assignment.make([value for value, _ in filled])
-            elif [origin for _, origin in filled] != [stored[assignment.path]]:
-                raise TypeError(
-                    f"fun assigns floats to the MXArray {trees.name_of(assignment.path)!r}. Return "
-                    "them, and store them outside autocast with .at[...].set"
-                )
+            for number, leaf in stored.items():
+                is_within = leaf.keys[: len(assignment.path)] == assignment.path
+                if is_within and number not in [origin for _, origin in filled]:
+                    raise TypeError(
+                        f"fun assigns floats to the MXArray {leaf.path!r}. Return them, and store "
+                        "them outside autocast with .at[...].set"
+                    )
+            assignment.make([stored[i].value if i in stored else each for each, i in filled])
         return result
 
     def describe_weights(self) -> str:

@@ -4,7 +4,7 @@ Numbers are float32 bits (see `floats`), and scales are int32 factors (see `scal
 
 With `native`, the caller promises IEEE subnormals and saturating FP8 casts, as on NVIDIA GPUs, and
 float elements under E8M0 scales. That shortens two steps, applying the scale and casting, and
-changes no result.
+changes no result. Under ordinary scales, the shorter way to apply one is right on any hardware.
 """
 
 import jax.numpy as jnp

@@ -49,7 +49,7 @@ def dot_general(
         quantizes nothing if either is an `MXArray`.
       key: a fresh key for each call, if a product that runs rounds stochastically.
       out_sharding: the result's sharding on an explicit mesh, as in `jax.lax.dot_general`.
-      backend: None for the fastest that applies, or "xla".
+      backend: None for the fastest that applies, or "xla", "gpu" or "ascend".
     """
     options = Options(recipe, precision, preferred_element_type, out_sharding, backend)
     return call(_dot_general, _as_dimension_numbers(dimension_numbers), options, key, lhs, rhs)

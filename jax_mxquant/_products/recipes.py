@@ -37,6 +37,7 @@ class Quantizer:
         # Spellings and defaults are settled, so that equal quantizers compare equal.
         object.__setattr__(self, "format", scheme.format.name)
         object.__setattr__(self, "scale_rule", rule)
+        object.__setattr__(self, "round_mode", scheme.round_mode)
         object.__setattr__(self, "block_size", scheme.blocks.size)
         _require(self, "a bool", bool, "tiles")
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_mxquant import _serialization
 from jax_mxquant.checkpoint._conventions import CONVENTIONS, Convention
 from jax_mxquant.checkpoint._files import Type
 
@@ -99,9 +100,15 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
+def _static_from_json(serialized: bytes) -> Any:
+    record = json.loads(serialized)
+    _serialization.require_known_version("Checkpoint", record["version"])
+    return _as_tuples(record["static"])
+
+
 jax.export.register_pytree_node_serialization(
     Checkpoint,
     serialized_name="jax_mxquant.Checkpoint",
     serialize_auxdata=lambda static: json.dumps({"version": 2, "static": static}).encode(),
-    deserialize_auxdata=lambda serialized: _as_tuples(json.loads(serialized)["static"]),
+    deserialize_auxdata=_static_from_json,
 )

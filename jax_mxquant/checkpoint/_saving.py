@@ -25,7 +25,7 @@ from jax_mxquant.checkpoint._loading import PathLike, Value
 from jax_mxquant.checkpoint._notes import Note
 from jax_mxquant.checkpoint._pairing import Headers, Weight
 
-_FORMAT_ENTRY = {"format": "pt"}  # transformers asks for it
+FORMAT_ENTRY = {"format": "pt"}  # transformers asks for it
 
 
 def save(
@@ -58,7 +58,7 @@ def save(
     if metadata is None and isinstance(tensors, Checkpoint):
         metadata = _as_metadata(tensors.metadata)
     else:
-        metadata = _FORMAT_ENTRY | _as_metadata({} if metadata is None else metadata)
+        metadata = FORMAT_ENTRY | _as_metadata({} if metadata is None else metadata)
     tensors = tensors if isinstance(tensors, Checkpoint) else Checkpoint(tensors)
 
     for name, tensor in tensors.items():

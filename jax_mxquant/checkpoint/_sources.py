@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax_mxquant import _terminal
 from jax_mxquant._spec.formats import Format
-from jax_mxquant.checkpoint import _files, _layers
+from jax_mxquant.checkpoint import _files, _gguf, _layers
 from jax_mxquant.checkpoint._catalog import Catalog
 from jax_mxquant.checkpoint._files import Type
 from jax_mxquant.checkpoint._layers import Choice, Select
@@ -42,7 +42,9 @@ class Source(NamedTuple):
         )
         if declared or any(catalog.entries.values()) or any(t.bits < 8 for t in types.values()):
             raise ValueError(f"{folder} is already quantized; convert the original model")
-        if any(tensor.file.path.suffix.lower() == ".gguf" for tensor in catalog.tensors.values()):
+        if any(
+            tensor.file.path.suffix.lower() == _gguf.SUFFIX for tensor in catalog.tensors.values()
+        ):
             raise ValueError(f"source must hold safetensors files; {folder} has only GGUF")
         return cls(folder, config, catalog, types)
 

@@ -16,7 +16,7 @@ from jax_mxquant._arrays.array import MXArray
 from jax_mxquant._spec.formats import Format
 from jax_mxquant.checkpoint import _layers
 from jax_mxquant.checkpoint._reading import Reader
-from jax_mxquant.checkpoint._saving import save
+from jax_mxquant.checkpoint._saving import FORMAT_ENTRY, save
 from jax_mxquant.checkpoint._sources import Source
 
 _SHARD_BYTES = 2**28
@@ -33,7 +33,7 @@ class Job(NamedTuple):
 
     def write(self, folder: Path, advance: Callable[[int], Any]) -> list[Path]:
         """The files have no name that a loader looks for. `advance` gets counts of input bytes."""
-        metadata = self.source.catalog.metadata | {"format": "pt"}
+        metadata = self.source.catalog.metadata | FORMAT_ENTRY
         reader, paths = Reader(self.source.catalog.tensors), []
         with ThreadPoolExecutor(1) as writer:
             saves: list[Future[None]] = []

@@ -42,7 +42,7 @@ def test_transpose(format, axis, order):
 
 
 @pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (1, 2, 0)])
-@pytest.mark.parametrize(("format", "columns"), [("e4m3fn", 170), ("e4m3fn", 256), ("e2m1", 512)])
+@pytest.mark.parametrize(("format", "columns"), [("mxint8", 170), ("e4m3fn", 256), ("e2m1", 512)])
 def test_a_large_array_is_transposed_in_words(order, format, columns):
     q, values = stored((8, 200, columns), format)
     assert_values(q.transpose(order), values.transpose(order))

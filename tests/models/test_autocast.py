@@ -233,6 +233,7 @@ def noisy_custom(w, x):
         ("mul", lambda w, x: x @ (w * (x[:1] > 0).astype(w.dtype))),
         ("div", lambda w, x: x @ (w / w[jnp.arange(2)].sum())),
         ("mul", lambda w, x: jax.vmap(lambda row: row @ (w * row[None]))(x)),
+        ("dot_general", lambda w, x: x @ (w @ w)),
         ("concatenate", lambda w, x: x @ jnp.concatenate([w, w], 1)),
         ("mul", lambda w, x: lax.scan(lambda c, _: ((c[0] @ c[1], 2 * c[1]), 0), (x, w), length=2)),
         ("custom_linear_solve", solve),

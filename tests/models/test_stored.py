@@ -1,5 +1,6 @@
 """Under `autocast`, a function on MXArrays gives what it does on the oracle's values."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -148,3 +149,18 @@ def test_lora_on_a_frozen_base():
         adapters, state, value = packed(frozen, adapters, state)
         losses.append(value)
     assert losses[-1] < losses[0] / 2
+
+
+def test_an_assignment_beside_a_stored_weight_leaves_it_stored():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Layer:
+        state: dict
+
+    def apply(layer, x):
+        layer.state["calls"] += 1
+        return x @ layer.state["w"]
+
+    layer = Layer({"w": (q := stored((64, 64))[0]), "calls": jnp.int32(0)})
+    mx.autocast(apply)(layer, X)
+    assert (layer.state["w"] is q, layer.state["calls"]) == (True, 1)

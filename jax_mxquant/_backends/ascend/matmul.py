@@ -41,11 +41,13 @@ class QuantMatmul:
             return None if left.depth > 2 else "the device sums FP4 only over more than 2 elements"
         if names == (E4M3FN.name, E2M1.name):
             is_taken = left.is_summed_last and right.is_summed_last and left.depth % 8 == 0
-            if is_taken and request.dtype != np.float32 and request.gain == 1:
+            # A rotation's gain and a sum over devices need float32.
+            is_final = request.gain == request.step.rotation == target.devices == 1
+            if is_taken and is_final and request.dtype != np.float32:
                 return None
             return (
                 "the device takes e4m3fn with e2m1 only as [M, K] and [N, K], with K a multiple "
-                "of 8, to a 16-bit result"
+                "of 8, to a final 16-bit result"
             )
         return None if set(names) <= _FP8 else f"the device takes no {names[0]} with {names[1]}"
 

@@ -1,5 +1,5 @@
 """Pure JAX: runs everywhere, and is written for the vectorizer of XLA's CPU backend.
 
 Each pass has to fuse into loops that LLVM vectorizes; a loop that it gives up on is ten times
-slower. No pass pads its input, which would copy it.
+slower.
 """

@@ -19,11 +19,8 @@ from jax_mxquant._spec.schemes import Blocks, Shape
 
 
 def dequantize(request: Dequantize, target: Target, stored: Stored) -> Array:
-    return quick_values(request.encoding, target, stored, request.dtype)
-
-
-def quick_values(encoding: Encoding, target: Target, stored: Stored, dtype: np.dtype) -> Array:
-    """`values`, by a shorter way if all scales are ordinary."""
+    """It takes a shorter way if all scales are ordinary."""
+    encoding, dtype = request.encoding, request.dtype
     format, exact = encoding.format, partial(values, encoding, stored, dtype)
     if not fusion.is_worth_a_branch(target, math.prod(encoding.shape(stored.data))):
         return exact()

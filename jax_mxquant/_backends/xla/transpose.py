@@ -18,17 +18,17 @@ _CACHE_LINE = 16  # words
 def transposed(x: Array, order: tuple[int, ...]) -> Array:
     """On the CPU, bytes move four at a time. One by one, each may miss the cache."""
     is_large = not jax.export.is_symbolic_dim(x.size) and x.size >= WORTH_A_BRANCH
-    if x.dtype != jnp.uint8 or not is_large or order[-1] == x.ndim - 1 or x.shape[order[-1]] % 4:
+    if x.dtype.itemsize != 1 or not is_large or order[-1] == x.ndim - 1 or x.shape[order[-1]] % 4:
         return x.transpose(order)
 
     def in_words(x: Array) -> Array:
-        runs = axes.split(x, order[-1], 4).astype(jnp.uint32)
+        runs = axes.split(x.view(jnp.uint8), order[-1], 4).astype(jnp.uint32)
         parts = (lax.index_in_dim(runs, i, order[-1] + 1, False) << 8 * i for i in range(4))
         words = functools.reduce(operator.or_, parts)
         # Rows that lie a power of two apart would all compete for one place in the cache.
         spare = [(0, 0)] * (x.ndim - 1) + [(0, _CACHE_LINE * (x.shape[-1] % 256 == 0))]
         words = axes.first(_compat.loop_barrier(jnp.pad(words, spare)), x.shape[-1], -1)
-        return axes.merge(lax.bitcast_convert_type(words.transpose(order), jnp.uint8), -1)
+        return axes.merge(lax.bitcast_convert_type(words.transpose(order), x.dtype), -1)
 
     return lax.platform_dependent(x, cpu=in_words, default=lambda x: x.transpose(order))
 

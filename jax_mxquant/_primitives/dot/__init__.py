@@ -2,8 +2,8 @@
 
 from jax_mxquant import _compat
 from jax_mxquant._primitives import rules
-from jax_mxquant._primitives.dot import derivatives, mapping, operands, types
-from jax_mxquant._primitives.dot.mapping import dot
+from jax_mxquant._primitives.dot import batching, derivatives, operands, types
+from jax_mxquant._primitives.dot.batching import dot
 from jax_mxquant._spec.products import Dot
 
 __all__ = ["dot"]
@@ -13,7 +13,7 @@ _compat.let_policies_see_a_dot(
         Dot.name,
         result_types=types.result_type,
         decompose=operands.quantize_apart,
-        batch=mapping.batch,
+        batch=batching.batch,
         jvp=derivatives.jvp,
         transpose=derivatives.transpose,
     ),

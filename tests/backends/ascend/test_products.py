@@ -132,6 +132,7 @@ def forward(left, right):
         ("mk,nk->mn", forward(_FP4, _E4), "no e2m1 with e4m3fn"),
         ("mk,kn->mn", forward(_E4, _FP4), r"only as \[M, K\] and \[N, K\]"),
         ("mk,nk->mn", forward(_E4, _FP4) | {"preferred_element_type": "float32"}, "16-bit"),
+        ("mk,nk->mn", {"recipe": mx.Recipe(mx.Product(_E4, _FP4, hadamard=True))}, "final"),
         ("mk,ko->mo", forward(_FP4, _FP4), "even last axis"),
         ("mk,kn->mn", {"recipe": mx.NVFP4}, "blocks of 32"),
     ],

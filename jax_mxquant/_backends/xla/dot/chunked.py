@@ -23,7 +23,7 @@ def exchanged(result: Array, batch: int, kept: int) -> Array:
     )
 
 
-class Product(NamedTuple):
+class ChunkedProduct(NamedTuple):
     """Its result has the batch axes, then the kept axes of x, then those of the window."""
 
     x_axes: Axes

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax_mxquant import _compat
 from jax_mxquant._backends.xla.dequantize import values
 from jax_mxquant._backends.xla.dot import fused, ragged
-from jax_mxquant._backends.xla.dot.chunked import Product, exchanged
+from jax_mxquant._backends.xla.dot.chunked import ChunkedProduct, exchanged
 from jax_mxquant._backends.xla.dot.window import CHUNK, Window
 from jax_mxquant._backends.xla.fusion import boundary, not_before
 from jax_mxquant._compat import Target
@@ -133,7 +133,9 @@ def _as_matrix(axes: Axes, x: Array) -> tuple[Axes, Array]:
 
 
 def _stored(request: Dot, side: int, x: Array, window: Window) -> Array:
-    product = Product(request.axes[1 - side], request.axes[side], request.precision, request.gain)
+    product = ChunkedProduct(
+        request.axes[1 - side], request.axes[side], request.precision, request.gain
+    )
     result = product(x.astype(jnp.float32), window, request.dtype)
     batch, kept, _ = map(len, product.x_axes)
     return result if side == RHS else exchanged(result, batch, kept)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_mxquant._backends.xla.dot import matvec
-from jax_mxquant._backends.xla.dot.chunked import Product
+from jax_mxquant._backends.xla.dot.chunked import ChunkedProduct
 from jax_mxquant._backends.xla.dot.window import CHUNK, Window, blank, filled, put
 from jax_mxquant._numerics.groups import Bounds
 from jax_mxquant._spec.products import Axes, Dot
@@ -50,7 +50,9 @@ def each_by_its_matrix(request: Dot, x: Array, matrices: Window, bounds: Bounds)
     [kept], [summed] = axes.kept, axes.summed
     rows, columns, matrix = len(x), matrices.shape[kept], matrices.narrow(0, 0, 1)
     heights, counts = _heights(rows, matrix.size), bounds.ends - bounds.starts
-    product = Product(x_axes, Axes((), (kept - 1,), (summed - 1,)), request.precision, request.gain)
+    product = ChunkedProduct(
+        x_axes, Axes((), (kept - 1,), (summed - 1,)), request.precision, request.gain
+    )
     has_matvec = matvec.takes(matrix, summed - 3)
     # A tile may reach past its group. What it writes there is overwritten later, or masked.
     x = jnp.pad(x.astype(jnp.float32), ((0, heights[-1]), (0, 0)))
