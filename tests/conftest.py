@@ -18,7 +18,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
-SAMPLE = 3
+SAMPLE = 2
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -72,7 +72,7 @@ class MXArray:
         encoding = Encoding.of(known, blocks, arguments.as_float_dtype(dtype), tuple(shape))
         lines = leaves.as_tensor_scale(tensor_scale, encoding, data)
         self._adopt(Stored(data, scale, lines), encoding)
-        parts(self)
+        checked(self)
 
     def _adopt(self, stored: Stored, encoding: Encoding) -> None:
         blocks = encoding.blocks
@@ -112,7 +112,7 @@ class MXArray:
 
     def to_ascend(self) -> tuple[Array, Array]:
         """`(y, scale)` in the operators' layout. For tiles, `scale` is `scale1`."""
-        (data, scale, _), (format, blocks, _, spare_nibble, _) = parts(self)
+        (data, scale, _), (format, blocks, _, spare_nibble, _) = checked(self)
         if format not in _PAIRED_FORMATS or spare_nibble:
             raise ValueError(
                 f"the operators' layout has no tensor scale or odd last axis in FP4; got {self}"
@@ -204,14 +204,14 @@ class MXArray:
         order = tuple([earlier[axis] for axis in arguments.as_order(len(earlier), *axes)])
         if order == tuple(range(self.ndim)):
             return source
-        result = of(shaping.transpose(contents(source), order))
+        result = of(shaping.transpose(parts(source), order))
         if isinstance(result.data, jax.core.Tracer):  # Outside a trace it would keep both alive.
             result._transposed_from = source, order
         return result
 
     def reshape(self, *shape: Any) -> "MXArray":
         """The same values in another shape, in which each block lies along one axis."""
-        return of(shaping.reshape(contents(self), arguments.as_shape(self.shape, *shape)))
+        return of(shaping.reshape(parts(self), arguments.as_shape(self.shape, *shape)))
 
     if TYPE_CHECKING:  # The products set these.
 
@@ -220,7 +220,7 @@ class MXArray:
 
     def __getitem__(self, index: Any) -> "MXArray":
         """Takes any index along axes that are not blocked, and whole blocks along the others."""
-        return of(indexing.get(contents(self), index))
+        return of(indexing.get(parts(self), index))
 
     @property
     def at(self) -> "_Place":
@@ -266,30 +266,30 @@ class _Place:
     def set(self, value: MXArray | Input) -> MXArray:
         """Floats are quantized into the array's format, with a rule that does not saturate."""
         if isinstance(value, MXArray):
-            return of(indexing.updated(contents(self.array), self.index, contents(value)))
+            return of(indexing.updated(parts(self.array), self.index, parts(value)))
         floats = np.float32(value) if isinstance(value, int | float) else value
         floats = arguments.as_input(floats, "value")
-        return of(indexing.updated(contents(self.array), self.index, floats))
+        return of(indexing.updated(parts(self.array), self.index, floats))
 
 
 def assemble(stored: Stored, encoding: Encoding) -> MXArray:
-    """An MXArray from parts that are known to fit."""
+    """An MXArray from leaves that are known to fit their encoding."""
     return MXArray.tree_unflatten(encoding, stored)
 
 
-def parts(q: MXArray) -> tuple[Stored, Encoding]:
+def checked(q: MXArray) -> tuple[Stored, Encoding]:
     """The leaves and their encoding, once it is checked that they fit each other."""
     leaves.check(q._stored, q._encoding)
     return q._stored, q._encoding
 
 
-def contents(q: MXArray) -> Parts:
+def parts(q: MXArray) -> Parts:
     """They are checked only when a move is traced, so that an eager call is quick."""
     return Parts(q._stored, q._encoding)
 
 
-def of(contents: Parts) -> MXArray:
-    return assemble(contents.stored, contents.encoding)
+def of(parts: Parts) -> MXArray:
+    return assemble(parts.stored, parts.encoding)
 
 
 def transposed_from(q: MXArray) -> tuple[MXArray, tuple[int, ...]]:

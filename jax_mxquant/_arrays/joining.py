@@ -12,22 +12,22 @@ def concatenate(arrays: Sequence[MXArray], axis: int = 0) -> MXArray:
 
     Along a blocked axis, all but the last must end with a whole block.
     """
-    operands = _contents(arrays)
+    operands = _parts(arrays)
     return array.of(shaping.concatenate(operands, _as_axis(axis, operands[0].stored.data.ndim)))
 
 
 def stack(arrays: Sequence[MXArray], axis: int = 0) -> MXArray:
     """`jax.numpy.stack` of `MXArray`s that have one shape, format, dtype and kind of block."""
-    operands = _contents(arrays)
+    operands = _parts(arrays)
     return array.of(shaping.stack(operands, _as_axis(axis, operands[0].stored.data.ndim + 1)))
 
 
 _as_axis = arguments.remembered(arguments.as_axis)
 
 
-def _contents(arrays: Sequence[MXArray]) -> list[Parts]:
+def _parts(arrays: Sequence[MXArray]) -> list[Parts]:
     given = list(arrays)
-    operands = [array.contents(q) for q in given if isinstance(q, MXArray)]
+    operands = [array.parts(q) for q in given if isinstance(q, MXArray)]
     if not given or len(operands) < len(given):
         got = [type(q).__name__ for q in given]
         raise (TypeError if given else ValueError)(

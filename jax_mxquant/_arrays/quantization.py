@@ -134,7 +134,7 @@ def _dequantizer(dtype: DTypeLike | None) -> Callable[[MXArray], Array]:
     result_dtype = None if dtype is None else arguments.as_float_dtype(dtype)
 
     def dequantize(q: MXArray) -> Array:
-        stored, encoding = array.parts(q)
+        stored, encoding = array.checked(q)
         return primitives.dequantize(encoding, stored, result_dtype)
 
     return jax.jit(dequantize, inline=True)

@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 
 from jax_mxquant._backends import matrices, sharding
 from jax_mxquant._backends.ascend import AscendKernel
-from jax_mxquant._backends.gpu.folding import GpuKernel
+from jax_mxquant._backends.gpu import GpuKernel
 from jax_mxquant._backends.kernel import Kernel, Multiplier
 from jax_mxquant._backends.matrices import Side
 from jax_mxquant._backends.xla.dequantize import dequantize

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jax_mxquant._numerics import axes as arrays
 from jax_mxquant._numerics import packing
+from jax_mxquant._numerics.axes import pad_to_multiple, repeat
 from jax_mxquant._spec.encodings import Encoding
 from jax_mxquant._spec.formats import Format
 from jax_mxquant._spec.products import Axes, Dot
@@ -47,7 +47,7 @@ class Side:
 
     @property
     def is_summed_last(self) -> bool:
-        return self.axes.summed[0] > self.axes.kept[0]
+        return self.axes.is_summed_last
 
     @property
     def blocked_axis(self) -> int:
@@ -72,8 +72,7 @@ class Side:
         return math.prod(self.shape[axis] for axis in self.axes.kept)
 
     def refusal(self) -> str | None:
-        batch, kept, summed = self.axes
-        if tuple(range(len(self.shape))) not in (batch + kept + summed, batch + summed + kept):
+        if not self.axes.are_foldable:
             return "it takes only operands whose axes fold into a matrix as they lie"
         if self.encoding and self.blocked_axis not in self.encoding.blocks.axes:
             return "it takes only blocks along the last summed axis"
@@ -82,24 +81,22 @@ class Side:
         return None
 
     def folded(self, leaf: Array, *, pads: bool = False, multiple: int | None = None) -> Array:
-        """A leaf as `[batch, rows, columns]`, or without `batch` if there is none.
+        """A leaf as a matrix, or a stack of them.
 
         With `pads`, zeros first fill the last block of the elements, or of so many `multiple`.
         """
         if pads:
             size = multiple or self.block_size or 1
             is_packed = self.blocked_axis == -1 and self.format and self.format.packed
-            leaf = arrays.pad_to_multiple(leaf, size // 2 if is_packed else size, self.blocked_axis)
-        batch, split = len(self.axes.batch), max(self.axes.kept[0], self.axes.summed[0])
-        parts = [leaf.shape[:batch]] * bool(batch) + [leaf.shape[batch:split], leaf.shape[split:]]
-        return leaf.reshape([math.prod(part) for part in parts])
+            leaf = pad_to_multiple(leaf, size // 2 if is_packed else size, self.blocked_axis)
+        return leaf.reshape(self.axes.folded_shape(leaf.shape))
 
     def scales(self, operand: Any) -> Array:
         """Folded, with one for each block along the summed axis, also if the operand has tiles."""
         assert self.encoding
         (blocked, size), scale = self.encoding.blocks, packing.compact(operand, self.encoding).scale
         across = Blocks(tuple(axis for axis in blocked if axis != self.blocked_axis), size)
-        return self.folded(arrays.repeat(scale, across, self.shape))
+        return self.folded(repeat(scale, across, self.shape))
 
 
 def refusal(request: Dot, sides: Sequence[Side]) -> str | None:

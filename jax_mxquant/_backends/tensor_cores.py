@@ -11,8 +11,7 @@ from jax_mxquant import _compat
 from jax_mxquant._backends import matrices
 from jax_mxquant._backends.matrices import Side
 from jax_mxquant._compat import Target
-from jax_mxquant._numerics import axes as arrays
-from jax_mxquant._numerics import scales
+from jax_mxquant._numerics import axes, scales
 from jax_mxquant._spec.formats import E2M1, E4M3FN, E5M2, NVFP4
 from jax_mxquant._spec.products import LHS, RHS, SIDES, Dot
 
@@ -51,15 +50,12 @@ class TensorCores:
         (x, x_scale), (y, y_scale) = (
             _operands(*each, size) for each in zip(sides, pair, strict=True)
         )
-        batch = (0,) * (x.ndim == 3)
-        summed = tuple((x.ndim - 2 + side.is_summed_last,) for side in sides)
-        numbers: Any = summed, (batch, batch)
         product = lax.scaled_dot(
             x,
             y,
             lhs_scale=x_scale,
             rhs_scale=y_scale,
-            dimension_numbers=numbers,
+            dimension_numbers=request.folded().dimension_numbers,
             preferred_element_type=jnp.float32,
         )
         for number, side in enumerate(sides):
@@ -111,7 +107,7 @@ def _operands(side: Side, operand: Any, size: int) -> tuple[Array, Array]:
     """
     if side.format is None:
         x = lax.optimization_barrier(side.folded(operand, pads=True, multiple=size))
-        blocks = side.folded(arrays.first(operand, -(-side.run // size), side.blocked_axis))
+        blocks = side.folded(axes.first(operand, -(-side.run // size), side.blocked_axis))
         return x, jnp.ones(blocks.shape, jnp.bfloat16)  # XLA fuses no other scale for bfloat16.
     data, element = (
         side.folded(operand.data.view(jnp.uint8), pads=True),
@@ -121,7 +117,7 @@ def _operands(side: Side, operand: Any, size: int) -> tuple[Array, Array]:
     if not side.format.packed:
         return lax.optimization_barrier((data.view(element), scale))
     data, scale = lax.optimization_barrier((data, scale))
-    return arrays.merge(lax.bitcast_convert_type(data, element), -1), scale
+    return axes.merge(lax.bitcast_convert_type(data, element), -1), scale
 
 
 def _line_factors(side: Side, operand: Any) -> Array:

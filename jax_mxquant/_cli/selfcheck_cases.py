@@ -133,7 +133,7 @@ def _only_flushed(
     x: np.ndarray, mode: str, zeroes_byte_0: bool, got: mx.MXArray, expected: mx.MXArray
 ) -> bool:
     """Whether they differ only where an Ascend device may give signed zeros: see docs/ascend.md."""
-    (_, bytes, _), (format, blocks, *_) = array.parts(expected)
+    (_, bytes, _), (format, blocks, *_) = array.checked(expected)
     scale, value = np.asarray(axes.repeat(bytes, blocks, x.shape)), x.astype(np.float64)
     subnormal = np.abs(value) < 2.0**-126
     normals = block_maxima(jnp.asarray(~subnormal, jnp.uint8), blocks)
@@ -176,7 +176,7 @@ def _on_stored_weights(x: np.ndarray, w: np.ndarray) -> Iterator[Case]:
         weight = np.moveaxis(w[:whole], 0, axis).astype(jnp.bfloat16)
         q = mx.quantize(weight, format, axis=axis, backend="xla")
         # Other tools leave the elements of a NaN block as they are.
-        stored, encoding = array.parts(q)
+        stored, encoding = array.checked(q)
         q = array.assemble(stored._replace(scale=stored.scale.at[0, 0].set(255)), encoding)
         layout = "nk" if axis == -1 else "kn"
         options = f"{tokens} x {format} [{layout}]" + ", MXFP8 input" * bool(recipe)

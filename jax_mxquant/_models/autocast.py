@@ -156,7 +156,7 @@ def _ours(eqn: JaxprEqn, site: Site, pair: tuple[Any, Any], others: list[Array])
         dot = dot.replace(step=dot.step.without(side), gradients=gradients)
     if tracing.is_stored(weight):
         weight, axes = request.untransposed(weight, dot.axes[side])
-        weight, encoding = array.parts(weight)
+        weight, encoding = array.checked(weight)
         encodings = replaced(dot.encodings, side, encoding)
         dot = dot.replace(axes=replaced(dot.axes, side, axes), encodings=encodings)
     operands = eqn.params["tree"].unflatten([*replaced(pair, side, weight), *others])

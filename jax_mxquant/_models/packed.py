@@ -35,7 +35,7 @@ class Packed(StandIn):
 
     @classmethod
     def of(cls, q: MXArray) -> "Packed":
-        return cls(lax.stop_gradient(array.contents(q)), q.dtype)
+        return cls(lax.stop_gradient(array.parts(q)), q.dtype)
 
     def array(self) -> MXArray:
         q = array.of(self.parts)
@@ -51,7 +51,7 @@ class Packed(StandIn):
         return [*range(ndim - len(self.order)), *(axis + ndim for axis in self.order)]
 
     def _settled(self) -> "Packed":
-        return Packed(array.contents(self.array()), self.dtype)
+        return Packed(array.parts(self.array()), self.dtype)
 
     def moved(self, eqn: JaxprEqn, indices: list[Array]) -> list[Any] | None:
         name = eqn.primitive.name
@@ -78,10 +78,8 @@ class Packed(StandIn):
 
     def _cast(self, dtype: np.dtype) -> list[Any] | None:
         encoding = self.parts.encoding
-        if (
-            dtype in FLOAT_DTYPES and encoding.dtype == np.float32
-        ):  # They are rounded as they are read.
-            encoding = encoding._replace(dtype=dtype)
+        if dtype in FLOAT_DTYPES and encoding.dtype == np.float32:
+            encoding = encoding._replace(dtype=dtype)  # Values are rounded as they are read.
         elif dtype not in (encoding.dtype, np.float32):
             return None
         return [Packed(Parts(self.parts.stored, encoding), dtype, self.order)]

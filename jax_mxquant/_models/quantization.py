@@ -136,7 +136,7 @@ def _by_gptq(
     progress: Any,
 ) -> MXArray:
     """A matrix that had no inputs keeps its `nearest` bytes. All keep its tensor scale."""
-    stored, encoding = array.parts(nearest)
+    stored, encoding = array.checked(nearest)
     data, scale, lines = jax.device_get(stored)
     codes = packing.unpack(data)[..., : nearest.shape[-1]] if scheme.format.packed else data
     codes, scales = layout.of(codes.view(np.uint8)), layout.of_blocks(scale).copy()

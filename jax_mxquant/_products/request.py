@@ -106,7 +106,7 @@ def multiply(
         own, operand, encoding = axes[side], pair[side], None
         if isinstance(operand, MXArray):
             operand, own = untransposed(operand, own)
-            operand, encoding = array.parts(operand)
+            operand, encoding = array.checked(operand)
         # A vector keeps an axis of length 1, and an outer product sums over one.
         for part in ("kept", "summed"):
             if not getattr(own, part):

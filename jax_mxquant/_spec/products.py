@@ -37,6 +37,28 @@ class Axes(NamedTuple):
         """The same axes, once there is a new one at `position`."""
         return Axes(*(tuple(axis + (axis >= position) for axis in part) for part in self))
 
+    @property
+    def is_summed_last(self) -> bool:
+        return self.summed[0] > self.kept[0]
+
+    @property
+    def are_foldable(self) -> bool:
+        """Whether the batch axes come first, and the kept ones all before or after the summed."""
+        batch, kept, summed = self
+        in_order = tuple(range(len(batch + kept + summed)))
+        return in_order in (batch + kept + summed, batch + summed + kept)
+
+    def folded(self) -> "Axes":
+        """The axes of `folded_shape`."""
+        count = int(bool(self.batch))
+        return Axes.of(count + 2, range(count), [count + self.is_summed_last])
+
+    def folded_shape(self, shape: Shape) -> Shape:
+        """`[batch, rows, columns]`, or without `batch` if there is none."""
+        batch, split = len(self.batch), max(self.kept[0], self.summed[0])
+        parts = [shape[:batch]] * bool(batch) + [shape[batch:split], shape[split:]]
+        return tuple(map(math.prod, parts))
+
 
 class Rounding(NamedTuple):
     """How one operand of one product is quantized."""
@@ -139,6 +161,10 @@ class Dot:
         second = first + len(left.kept)
         parts = range(first), range(first, second), range(second, second + len(right.kept))
         return Axes(*map(tuple, parts))
+
+    def folded(self) -> "Dot":
+        """The same product, of operands in their `Axes.folded_shape`."""
+        return self.replace(axes=tuple(axes.folded() for axes in self.axes))
 
     def shape(self, side: int, operand: Any) -> Shape:
         encoding = self.encodings[side]

@@ -28,7 +28,7 @@ def choose(name: str, tensors: Checkpoint, layout: str | None, marks: Marks) -> 
 
 
 def _holds(convention: Convention, q: MXArray) -> bool:
-    encoding = array.parts(q)[1]
+    encoding = array.checked(q)[1]
     if (encoding.format, encoding.blocks) != (convention.format, convention.blocks):
         return False
     lacks_tensor_scale = encoding.format.has_tensor_scale and not convention.tensor_scale
@@ -56,7 +56,7 @@ def _new(name: str, q: MXArray, layout: str | None) -> Convention:
 
 def _lines(q: MXArray) -> np.ndarray:
     """The tensor scale of each row, with a line for each matrix."""
-    lines = np.asarray(array.parts(q)[0].tensor_scale)
+    lines = np.asarray(array.checked(q)[0].tensor_scale)
     return lines.reshape(math.prod(q.shape[:-2]), math.prod(q.shape[-2:-1]))
 
 
@@ -80,7 +80,7 @@ def split(weight: Weight, origin: Checkpoint) -> dict[str, tuple[Type, Any]]:
         types = [origin.stored_type(p) or type for p, type in zip(weight.parts, usual, strict=True)]
     if convention.shape(*types) != q.shape:  # It has changed since it was loaded.
         types = usual
-    data, scale, _ = array.parts(q)[0]
+    data, scale, _ = array.checked(q)[0]
     if convention.packed_as:
         data = convention.packed_as.encode(np.asarray(data))
     if convention.swizzle:

@@ -9,6 +9,8 @@ from support import assert_same_bytes, normal, rough
 
 import jax_mxquant as mx
 
+pytestmark = pytest.mark.sampled
+
 
 def test_attributes():
     q = mx.quantize(normal((3, 4, 33), jnp.float16), "mxfp4", axis=2)

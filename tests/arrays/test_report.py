@@ -7,6 +7,8 @@ from support import block, normal
 
 import jax_mxquant as mx
 
+pytestmark = pytest.mark.sampled
+
 
 def reference(x, format, **options):
     before = oracle.float64(x)

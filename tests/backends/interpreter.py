@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 
-from jax_mxquant._backends.gpu.folding import GpuKernel
+from jax_mxquant._backends.gpu import GpuKernel
 from jax_mxquant._backends.tensor_cores import TensorCores
 
 

@@ -5,6 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from support import in_two_processes, join_processes, normal
 
 import jax_mxquant as mx
@@ -33,6 +34,7 @@ def worker(address, rank, folder):
     jax.distributed.shutdown()
 
 
+@pytest.mark.exhaustive
 def test_two_processes(tmp_path):
     in_two_processes(__file__, tmp_path)
     for rank in range(2):

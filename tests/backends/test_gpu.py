@@ -21,6 +21,8 @@ from jax_mxquant._spec.formats import as_format
 from jax_mxquant._spec.requests import Quantize
 from jax_mxquant._spec.schemes import Blocks, Scheme
 
+pytestmark = pytest.mark.sampled
+
 KEY = {"round_mode": "stochastic", "key": np.uint32([0, 1])}
 CALLS = [
     partial(mx.dynamic_block_mx_quant, round_mode="rint"),

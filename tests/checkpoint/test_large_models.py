@@ -119,6 +119,7 @@ def worker(address, rank, file):
     jax.distributed.shutdown()
 
 
+@pytest.mark.exhaustive
 def test_each_process_reads_only_its_own_part(file):
     data, scale, table = write_large(file).values()
     in_two_processes(__file__, file)

@@ -13,6 +13,8 @@ from support import make_mesh, normal
 import jax_mxquant as mx
 from models.wrappers import primitives
 
+pytestmark = pytest.mark.sampled
+
 SPECS = {"up": P("a", "b"), "down": P("b", "a")}
 PARAMS = {
     "up": normal((64, 128), jnp.float32, std=0.1),

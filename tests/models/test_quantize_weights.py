@@ -11,6 +11,8 @@ from support import assert_same_bytes, normal
 import jax_mxquant as mx
 from models import wrappers
 
+pytestmark = pytest.mark.sampled
+
 
 def correlated(tokens, channels, seed=0, mixing=0):
     """Inputs that mostly lie in a few directions, as a model's do."""

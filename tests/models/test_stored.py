@@ -17,6 +17,8 @@ import jax_mxquant as mx
 from models import wrappers
 from models.wrappers import equations, primitives
 
+pytestmark = pytest.mark.sampled
+
 X = jnp.asarray(normal((40, 64), jnp.float32, 1))
 
 

@@ -9,6 +9,8 @@ from support import DTYPES, assert_same_bytes, normal, rough, skip_if_refused
 
 import jax_mxquant as mx
 
+pytestmark = pytest.mark.sampled
+
 quantize = partial(mx.quantize, round_mode="stochastic")
 fake_quantize = partial(mx.fake_quantize, round_mode="stochastic")
 

@@ -10,6 +10,8 @@ from support import lowered
 import jax_mxquant as mx
 from products.reference import KEY, RECIPES
 
+pytestmark = pytest.mark.sampled
+
 on_the_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU")
 
 

@@ -52,6 +52,7 @@ def test_each_group_is_a_product_of_its_own(recipe, platforms):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+@pytest.mark.exhaustive
 def test_stochastic_recipes(name):
     """With one group that has all tokens, the noise is that of the plain product."""
     x, w, g = operands()
@@ -134,7 +135,7 @@ X, W = np.ones((4, 2), np.float32), np.ones((2, 2, 3), np.float32)
         ((X, W, [1, 1, 1]), ValueError, r"got \(4, 2\), \(2, 2, 3\) and \(3,\)"),
         ((X, W[0], [1, 1]), ValueError, r"\[M, K\], \[G, K, N\] and \[G\]"),
         ((X, W, [1.0, 1.0]), TypeError, "group_sizes must be an array of integers"),
-        ((X, W, [3, 2]), ValueError, r"at most the 4 rows of lhs; got \[3 2\]"),
+        ((X, W, [3, 2]), ValueError, r"at most the 4 rows of lhs; got \[3, 2\]"),
         ((X, W, [-1, 2]), ValueError, "must not be negative"),
         ((None, W, [1, 2]), TypeError, "lhs must be an array"),
     ],

@@ -154,6 +154,7 @@ def test_a_stored_weight_inside_shard_map():
 @pytest.mark.parametrize(
     ("x_spec", "w_spec"), [(P(), P("a")), (P("a"), P(("a", "b"))), (P("b"), P(None, "a", "b"))]
 )
+@pytest.mark.exhaustive
 def test_experts(kind, x_spec, w_spec):
     x, w = normal((24, 128), jnp.float32), normal((4, 128, 256), jnp.float32, 1)
     g, sizes = normal((24, 256), jnp.float32, 2), np.int32([9, 0, 1, 11])

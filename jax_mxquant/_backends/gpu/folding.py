@@ -1,6 +1,5 @@
-"""NVIDIA GPUs: brings each call to the matrix that the Mosaic GPU kernel walks, and back."""
+"""Brings each call to the matrix that the Mosaic GPU kernel walks, and back."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -9,14 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jax_mxquant import _compat
 from jax_mxquant._backends.gpu.geometry import BLOCK, RUN, WIDEST, Tile
-from jax_mxquant._backends.kernel import Multiplier, Obstacle
-from jax_mxquant._backends.tensor_cores import TensorCores
-from jax_mxquant._compat import Target
 from jax_mxquant._numerics import axes, floats, noise, packing
 from jax_mxquant._spec.encodings import Stored, packed_shape
-from jax_mxquant._spec.formats import E1M2, E2M1, E4M3FN, E5M2, Format
 from jax_mxquant._spec.requests import Quantize, RoundTrip
 from jax_mxquant._spec.schemes import Scheme, Shape
 
@@ -24,92 +18,76 @@ _SMALL = 2**22  # elements, up to which any padding is affordable
 _LONGEST_SPAN = 2**31 * RUN  # Mosaic counts runs in an int32.
 
 
-@dataclasses.dataclass(frozen=True)
-class GpuKernel:
-    platforms: tuple[str, ...] = ("cuda",)
-    multiplier: Multiplier = dataclasses.field(default_factory=TensorCores)
-    formats: tuple[Format, ...] = (E4M3FN, E5M2, E2M1, E1M2)
-    # Its bytes have not been checked on a real GPU: see docs/backends.md.
-    automatic: bool = False
-    native: bool = True  # see `codec`
-    interpret: Any = None
+def refusal(request: Quantize | RoundTrip, x: ShapedArray) -> str | None:
+    format, blocks = request.schemes[0].format, request.schemes[0].blocks
+    if blocks.size != BLOCK:
+        return f"it takes block_size {BLOCK} only"
+    if blocks.are_tiles and blocks.axes != (-2, -1):
+        return "it takes tiles over the last two axes only"
+    first = _first_axis(request.schemes)
+    if first < -2 and format.packed and x.shape[-1] % 2:
+        return "it takes FP4 with an odd last axis only in blocks over the last two axes"
+    matrices, rows, columns = _stack_shape(first, x.shape, mapped=0)
+    tile = Tile.within(rows, blocks.count(columns), has_columns=first < -1)
+    padded = matrices * (max(rows, tile.rows) if first < -1 else rows) * _whole(columns)
+    if padded > max(4 * x.size, _SMALL):
+        return "its blocks are so short that they would be mostly padding"
+    if first < -1 and tile.rows * columns > _LONGEST_SPAN:
+        return "its offsets within a tile would overflow on rows this long"
+    return None
 
-    def obstacle(self, target: Target) -> Obstacle | None:
-        if not _compat.has_mosaic_gpu():
-            return Obstacle(f"it needs jax 0.11 or newer, and this is {jax.__version__}")
-        if target.capability is not None and target.capability < 9:
-            return Obstacle(f"it needs Hopper or newer; got compute capability {target.capability}")
-        return None
 
-    def refusal(self, request: Quantize | RoundTrip, x: ShapedArray) -> str | None:
-        format, blocks = request.schemes[0].format, request.schemes[0].blocks
-        if blocks.size != BLOCK:
-            return f"it takes block_size {BLOCK} only"
-        if blocks.are_tiles and blocks.axes != (-2, -1):
-            return "it takes tiles over the last two axes only"
-        first = _first_axis(request.schemes)
-        if first < -2 and format.packed and x.shape[-1] % 2:
-            return "it takes FP4 with an odd last axis only in blocks over the last two axes"
-        matrices, rows, columns = _stack_shape(first, x.shape, mapped=0)
-        tile = Tile.within(rows, blocks.count(columns), has_columns=first < -1)
-        padded = matrices * (max(rows, tile.rows) if first < -1 else rows) * _whole(columns)
-        if padded > max(4 * x.size, _SMALL):
-            return "its blocks are so short that they would be mostly padding"
-        if first < -1 and tile.rows * columns > _LONGEST_SPAN:
-            return "its offsets within a tile would overflow on rows this long"
-        return None
+def run(request: Quantize | RoundTrip, x: Array, seeds: Array | None, **options: Any) -> Any:
+    """`options` are those of `tiles.quantize`."""
+    first = _first_axis(request.schemes)
+    stack = _stack_shape(first, x.shape, mapped=0 if seeds is None else seeds.ndim - 1)
+    counters = () if seeds is None else noise.counters(seeds, x.shape)
+    row_counters = [_fold(each, first, stack)[..., 0, 0, 0] for each in counters]
+    # Numbers travel as bits, since XLA may flush subnormals when it pads or updates floats.
+    bits = _fold(x.view(floats.unsigned(x.dtype)), first, stack)
+    outputs = _cover(request, x.dtype, bits, row_counters, options)
 
-    def run(self, request: Quantize | RoundTrip, x: Array, seeds: Array | None) -> Any:
-        first = _first_axis(request.schemes)
-        stack = _stack_shape(first, x.shape, mapped=0 if seeds is None else seeds.ndim - 1)
-        counters = () if seeds is None else noise.counters(seeds, x.shape)
-        row_counters = [_fold(each, first, stack)[..., 0, 0, 0] for each in counters]
-        # Numbers travel as bits, since XLA may flush subnormals when it pads or updates floats.
-        bits = _fold(x.view(floats.unsigned(x.dtype)), first, stack)
-        outputs = self._cover(request, x.dtype, bits, row_counters)
+    def unfold(output: Array, within: Shape, shape: Shape) -> Array:
+        return lax.slice(output.reshape(*within[:2], -1), (0, 0, 0), within).reshape(shape)
 
-        def unfold(output: Array, within: Shape, shape: Shape) -> Array:
-            return lax.slice(output.reshape(*within[:2], -1), (0, 0, 0), within).reshape(shape)
-
-        def unfold_stored(scheme: Scheme, output: Stored) -> Stored:
-            format, folded = scheme.format, scheme.folded().blocks
-            data = lax.bitcast_convert_type(output.data, format.element.storage)
-            return Stored(
-                unfold(data, packed_shape(stack, format), packed_shape(x.shape, format)),
-                unfold(output.scale, folded.scale_shape(stack), scheme.blocks.scale_shape(x.shape)),
-            )
-
-        if isinstance(request, RoundTrip):
-            return unfold(outputs[0].data, stack, x.shape).view(x.dtype)
-        return packing.arrange(request, list(map(unfold_stored, request.schemes, outputs)), x.shape)
-
-    def _cover(
-        self, request: Quantize | RoundTrip, dtype: np.dtype, x: Array, counters: list[Array]
-    ) -> list[Stored]:
-        """`tiles.quantize` for any number of rows, given the bits of `dtype` numbers."""
-        from jax_mxquant._backends.gpu import tiles  # Pallas is slow to import.
-
-        rows, has_columns = x.shape[1], _first_axis(request.schemes) < -1
-        tile = Tile.within(rows, x.shape[2], has_columns)
-        x, *counters = (
-            axes.pad_to_multiple(each, max(rows, tile.rows), 1) for each in (x, *counters)
+    def unfold_stored(scheme: Scheme, output: Stored) -> Stored:
+        format, folded = scheme.format, scheme.folded().blocks
+        data = lax.bitcast_convert_type(output.data, format.element.storage)
+        return Stored(
+            unfold(data, packed_shape(stack, format), packed_shape(x.shape, format)),
+            unfold(output.scale, folded.scale_shape(stack), scheme.blocks.scale_shape(x.shape)),
         )
-        outputs = tiles.quantize(
-            x.view(dtype),
-            counters,
-            tile,
-            [scheme.folded() for scheme in request.schemes],
-            fake=isinstance(request, RoundTrip),
-            native=self.native,
-            interpret=self.interpret,
-        )
-        if rows < tile.rows:
-            return jax.tree.map(lambda output: output[:, :rows], outputs)
-        if has_columns and (left := rows % tile.rows):
-            # A short last block gets a launch of its own, and XLA writes its results in place.
-            ends = self._cover(request, dtype, x[:, -left:], [each[:, -left:] for each in counters])
-            return jax.tree.map(_end_with, outputs, ends)
-        return outputs
+
+    if isinstance(request, RoundTrip):
+        return unfold(outputs[0].data, stack, x.shape).view(x.dtype)
+    return packing.arrange(request, list(map(unfold_stored, request.schemes, outputs)), x.shape)
+
+
+def _cover(
+    request: Quantize | RoundTrip, dtype: np.dtype, x: Array, counters: list[Array], options: Any
+) -> list[Stored]:
+    """`tiles.quantize` for any number of rows, given the bits of `dtype` numbers."""
+    from jax_mxquant._backends.gpu import tiles  # Pallas is slow to import.
+
+    rows, has_columns = x.shape[1], _first_axis(request.schemes) < -1
+    tile = Tile.within(rows, x.shape[2], has_columns)
+    x, *counters = (axes.pad_to_multiple(each, max(rows, tile.rows), 1) for each in (x, *counters))
+    outputs = tiles.quantize(
+        x.view(dtype),
+        counters,
+        tile,
+        [scheme.folded() for scheme in request.schemes],
+        fake=isinstance(request, RoundTrip),
+        **options,
+    )
+    if rows < tile.rows:
+        return jax.tree.map(lambda output: output[:, :rows], outputs)
+    if has_columns and (left := rows % tile.rows):
+        # A short last block gets a launch of its own, and XLA writes its results in place.
+        x, *counters = (each[:, -left:] for each in (x, *counters))
+        ends = _cover(request, dtype, x, counters, options)
+        return jax.tree.map(_end_with, outputs, ends)
+    return outputs
 
 
 def _first_axis(schemes: tuple[Scheme, ...]) -> int:

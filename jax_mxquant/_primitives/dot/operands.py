@@ -14,8 +14,8 @@ from jax_mxquant import _compat
 from jax_mxquant._backends import choice, sharding
 from jax_mxquant._backends.xla.dot import rounds_as_it_reads
 from jax_mxquant._compat import Target
-from jax_mxquant._numerics import axes as arrays
 from jax_mxquant._numerics import groups, hadamard, noise, packing
+from jax_mxquant._numerics.axes import first
 from jax_mxquant._primitives import rules
 from jax_mxquant._primitives.quantize import dequantize, quantize
 from jax_mxquant._primitives.rules import NoDerivativeError
@@ -57,7 +57,7 @@ def _arrange_back(
     rotation: int, granule: int, axis: int, length: int, y: Array, sizes: Array | None
 ) -> Array:
     arrange = partial(_arrange, rotation, granule, axis, sizes=sizes)
-    return jax.linear_transpose(arrange, arrays.first(y, length, axis))(y)[0]
+    return jax.linear_transpose(arrange, first(y, length, axis))(y)[0]
 
 
 def values(operand: Any, encoding: Encoding | None) -> Array:

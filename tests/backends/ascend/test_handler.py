@@ -144,6 +144,7 @@ def test_self_check(as_ascend, monkeypatch, capsys):
     assert all(as_ascend[name] for name in OPERATORS)
 
 
+@pytest.mark.exhaustive
 def test_the_self_check_tells_the_documented_from_the_wrong(as_ascend):
     every = selfcheck.cases("ascend", [np.dtype("bfloat16")], (70, 66), everything=True)
     first = {case.form: case for case in reversed(list(every))}

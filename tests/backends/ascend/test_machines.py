@@ -89,11 +89,13 @@ def outcome(cann, *path):
     return result.stdout or result.stderr
 
 
+@pytest.mark.exhaustive
 def test_libraries_are_found_on_the_loader_path_alone(cann):
     assert outcome(cann, cann.home / "lib64") == "0x66\n"
     assert "source its set_env.sh" in outcome(cann)
 
 
+@pytest.mark.exhaustive
 def test_an_old_cann(cann, tmp_path):
     double.build_operators(cann.home, tmp_path / "libopapi.so", "-DNO_V2")
     (tmp_path / "libnnopbase.so").symlink_to(cann.home / "lib64" / "libnnopbase.so")

@@ -15,7 +15,7 @@ from jax_mxquant._backends.xla.dot.window import CHUNK, Window
 from jax_mxquant._backends.xla.fusion import boundary, not_before
 from jax_mxquant._compat import Target
 from jax_mxquant._numerics.groups import Bounds
-from jax_mxquant._spec.products import LHS, RHS, SIDES, Axes, Dot, Ragged
+from jax_mxquant._spec.products import LHS, RHS, SIDES, Dot, Ragged
 
 _LARGE = 64  # along each side of both operands, from which bfloat16 instructions pay
 
@@ -96,13 +96,15 @@ def operand_dtype(request: Dot, target: Target, lhs: Any, rhs: Any) -> Any:
 
 def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: Any = None) -> Array:
     is_local = target.devices == 1 and target.platforms == ("cpu",) and not out_sharding
-    if is_local and max(lhs.ndim, rhs.ndim) > 2 and all(map(_is_a_matrix, request.axes)):
-        (left, a), (right, b) = map(_as_matrix, request.axes, (lhs, rhs))
+    left, right = request.axes
+    are_matrices = left.are_foldable and right.are_foldable and not left.batch
+    if is_local and are_matrices and max(lhs.ndim, rhs.ndim) > 2:
+        pair = lhs.reshape(left.folded_shape(lhs.shape)), rhs.reshape(right.folded_shape(rhs.shape))
         shape = request.by_result_axis(lhs.shape, rhs.shape)
-        return dense(request.replace(axes=(left, right)), target, a, b).reshape(shape)
+        return dense(request.folded(), target, *pair).reshape(shape)
     dtype = operand_dtype(request, target, lhs, rhs)
     lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
-    if request.axes[LHS].summed[-1] < request.axes[LHS].kept[-1] and not out_sharding:
+    if left.summed[-1] < left.kept[-1] and not out_sharding:
         lhs = boundary(lhs)  # XLA will transpose it, which is slow in a loop that does more.
     if unreduced := out_sharding and out_sharding.spec.unreduced:
         lhs, rhs = _compat.ending_in_a_sum(lhs), _compat.ending_in_a_sum(rhs)
@@ -118,18 +120,6 @@ def dense(request: Dot, target: Target, lhs: Array, rhs: Array, out_sharding: An
     elif request.gain > 1:
         result *= request.gain
     return result.astype(request.dtype)
-
-
-def _is_a_matrix(axes: Axes) -> bool:
-    """Whether the kept axes all come before the summed ones, or all after."""
-    in_order = tuple(range(len(axes.kept + axes.summed)))
-    return not axes.batch and in_order in (axes.kept + axes.summed, axes.summed + axes.kept)
-
-
-def _as_matrix(axes: Axes, x: Array) -> tuple[Axes, Array]:
-    split = max(axes.kept[0], axes.summed[0])
-    matrix = x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
-    return Axes((), (int(axes.kept[0] > 0),), (int(axes.summed[0] > 0),)), matrix
 
 
 def _stored(request: Dot, side: int, x: Array, window: Window) -> Array:
