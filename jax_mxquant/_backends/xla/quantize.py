@@ -35,18 +35,22 @@ def round_trip(request: RoundTrip, target: Target, x: Array, seeds: Array | None
     chosen = _scales(scheme, largest, x.dtype)
     factors = scales.of(scheme.format).factors(*chosen).astype(jnp.int32)
     is_ordinary = (largest == 0) | codec.is_ordinary(scheme.format, x.dtype, factors)
+
+    def walk(way: Callable[..., Array]) -> Array:
+        operands = [x, *_beside_x(scheme, x, seeds, *chosen)]
+        return fusion.block_by_block(partial(_round, way, scheme), operands, scheme.blocks)
+
     ways = codec.round_trip_ordinary, codec.round_trip
-    return lax.cond(
-        is_ordinary.all(), *(partial(_walk, way, scheme, x, seeds, chosen) for way in ways)
-    )
+    return lax.cond(is_ordinary.all(), *(partial(walk, way) for way in ways))
 
 
 def rounded(scheme: Scheme, x: Array, seeds: Array | None = None) -> Array:
-    return _walk(codec.round_trip, scheme, x, seeds, _scales(scheme, _maxima(scheme, x), x.dtype))
+    chosen = _scales(scheme, _maxima(scheme, x), x.dtype)
+    return _round(codec.round_trip, scheme, x, *_beside_x(scheme, x, seeds, *chosen))
 
 
-def _walk(way: Callable[..., Array], scheme: Scheme, x: Array, seeds: Any, chosen: Any) -> Array:
-    return way(scheme, x.dtype, floats.float32_bits(x), *_beside_x(scheme, x, seeds, *chosen))
+def _round(way: Callable[..., Array], scheme: Scheme, x: Array, *others: Array) -> Array:
+    return way(scheme, x.dtype, floats.float32_bits(x), *others)
 
 
 def _quantize(scheme: Scheme, target: Target, x: Array, seeds: Array | None) -> Stored:
