@@ -10,6 +10,7 @@ import pytest
 from support import DTYPES, normal
 
 import jax_mxquant as mx
+from jax_mxquant._backends.xla.dot import matvec
 from products.reference import assert_close
 
 pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("small_chunks")]
@@ -38,6 +39,17 @@ def test_any_format_layout_and_number_of_tokens(seed):
         return out, *pullback(g)
 
     assert_close(jax.jit(step)(x, q), [x @ w, g @ w.T])
+
+
+@pytest.mark.parametrize("columns", [512, 3 * 544, 1040])
+@pytest.mark.parametrize("axis", [-1, -2, (-2, -1)])
+@pytest.mark.parametrize("format", ["e2m1", "e4m3fn", "nvfp4"])
+def test_one_token_on_long_rows(format, axis, columns, monkeypatch):
+    """They hold several runs, or stretches that overlap, and come in more than one chunk."""
+    monkeypatch.setattr(matvec, "_MOST_BYTES", 2**16)
+    q, w = stored((100, columns), format, axis=axis)
+    x = normal((1, columns), jnp.float32, 2)
+    assert_close(mx.einsum("mk,nk->mn", x, q), x @ w.T)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
