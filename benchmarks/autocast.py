@@ -1,4 +1,4 @@
-"""Times a training step under `autocast` beside the same model edited by hand."""
+"""Times a training step under `autocast` beside the same model edited by hand, and in bfloat16."""
 
 import time
 from functools import partial
@@ -39,11 +39,14 @@ def main() -> None:
     key = jax.random.key(0)
     windows = jnp.asarray(np.random.default_rng(0).integers(256, size=(BATCH, CONTEXT + 1)))
     variables = jax.jit(Transformer().init)(key, windows[:, :-1])
+    plain = Trainer(None, steps=100)
     for name in ("MXFP8", "MXFP4", "NVFP4"):
         trainers = [kind(getattr(mx, name), steps=100) for kind in (Trainer, EditedTrainer)]
         operands = variables, trainers[0].optimizer.init(variables), windows, key
         tracing = np.min([[tracing_time(t, *operands) for t in trainers] for _ in range(3)], 0)
-        steps = best_times([partial(t.step, *operands) for t in trainers], rounds=20, burst=0.1)
+        calls = [partial(t.step, *operands) for t in (*trainers, plain)]
+        *steps, unquantized = best_times(calls, rounds=20, burst=0.1)
+        print(f"{name} a step: {steps[0] / unquantized:.2f} of bfloat16's")
         for what, (ours, by_hand) in {"a step": steps, "tracing": tracing}.items():
             print(f"{name} {what}: {1e3 * ours:.1f} ms, {ours / by_hand:.2f} of the edited model's")
 
